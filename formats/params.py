@@ -1,0 +1,110 @@
+"""What an entry receives, and where each value lies in a C parameter block."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from kerndex.formats.arguments import BufferArg, ScalarArg, StaticArg
+from kerndex.formats.dtypes import DTYPES, DType, parse_scalar_dtype
+from kerndex.formats.errors import InvalidArtifact, suggest
+from kerndex.formats.expressions import Expression, parse_expression
+from kerndex.formats.fields import expect
+
+POINTER = DTYPES["u64"]
+MAX_NESTING = 8
+MAX_BYTES = 4096
+"""The parameter space that every CUDA driver grants."""
+
+
+class Leaf(NamedTuple):
+    """One machine value.
+
+    Its `kind` is "pointer" (to a buffer), "scalar" (an argument's value), "reference" (a pointer to a
+    scalar's copy in device memory) or "computed" (the value of `expression`).
+    """
+
+    kind: str
+    dtype: DType
+    text: str
+    name: str = ""
+    expression: Expression | None = None
+
+
+Param: TypeAlias = "Leaf | list[Param]"
+"""A list is a C struct, passed by value."""
+
+Declared = Mapping[str, BufferArg | ScalarArg | StaticArg]
+
+
+def parse_param(source: object, declared: Declared, depth: int = 0) -> Param:
+    if isinstance(source, list):
+        if not source or depth == MAX_NESTING:
+            raise InvalidArtifact(f"a struct needs a field, and nests at most {MAX_NESTING} deep")
+        return [parse_param(member, declared, depth + 1) for member in source]
+    text = expect(source, str).strip()
+    if match := re.fullmatch(r"(\w+)\s*:(.*)", text, re.DOTALL):
+        return _typed(parse_scalar_dtype(match[1]), parse_expression(match[2]), declared)
+    name = text.removeprefix("&").strip()
+    if name not in declared:
+        raise InvalidArtifact(
+            f"{name!r:.80} is not an argument (to pass a computed value, give its type: 'u32: n'); "
+            + suggest(name, declared)
+        )
+    arg = declared[name]
+    if not isinstance(arg, BufferArg):
+        return Leaf("scalar", arg.dtype, name, name) if text == name else Leaf("reference", POINTER, f"&{name}", name)
+    if text != name:
+        raise InvalidArtifact(f"{text}: {name} is a buffer, and is a pointer already")
+    return Leaf("pointer", POINTER, name, name)
+
+
+def _typed(dtype: DType, expression: Expression, declared: Declared) -> Leaf:
+    text = f"{dtype}: {expression}"
+    arg = declared.get(expression.name or "")
+    if isinstance(arg, ScalarArg | StaticArg) and not arg.dtype.is_integer:
+        if dtype != arg.dtype and (arg.dtype.name, dtype.name) != ("f32", "f64"):
+            raise InvalidArtifact(f"{text}: {arg.name} is {arg.dtype}, and would be cast")
+        return Leaf("scalar", dtype, text, arg.name)
+    if dtype.name == "bool":
+        raise InvalidArtifact(f"{text}: an expression gives an integer, not a bool")
+    return Leaf("computed", dtype, text, expression=expression)
+
+
+def param_data(param: Param) -> Any:
+    return [param_data(member) for member in param] if isinstance(param, list) else param.text
+
+
+def leaves(param: Param) -> Iterator[Leaf]:
+    if isinstance(param, list):
+        for member in param:
+            yield from leaves(member)
+    else:
+        yield param
+
+
+class Block(NamedTuple):
+    """Parameters laid out one after another, as a C compiler would."""
+
+    format: str
+    """For `struct`: it packs the leaves in order."""
+    offsets: list[int]
+    sizes: list[int]
+    size: int
+
+
+def lay_out(params: Sequence[Param]) -> Block:
+    format, offsets, sizes, end = "", [], [], 0
+    for param in params:
+        alignment = max(leaf.dtype.size for leaf in leaves(param))
+        if isinstance(param, list):
+            inner = lay_out(param)
+            tail = -inner.size % alignment
+            code, size = f"{inner.format[1:]}{tail}x", inner.size + tail
+        else:
+            code, size = param.dtype.code, param.dtype.size
+        gap = -end % alignment
+        format += f"{gap}x{code}"
+        offsets.append(end + gap)
+        sizes.append(size)
+        end += gap + size
+    return Block("<" + format, offsets, sizes, end)
