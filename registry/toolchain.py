@@ -1,0 +1,80 @@
+"""Finds cc and nvcc, and spells out their command lines."""
+
+import os
+import platform
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from kerndex.formats.architectures import cpu_family
+from kerndex.formats.errors import InvalidArtifact, Unavailable
+
+INCLUDE = Path(__file__).parent / "include"
+HOST_FAMILY = platform.machine().replace("x86_64", "x86-64")
+DEFAULT_ARCHES = {"cpu_object": HOST_FAMILY, "cuda_ptx": "sm_75"}
+"""The most portable that the compilers offer. A cubin has no default: none is portable."""
+
+_CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".C")
+
+
+class Command(NamedTuple):
+    """A compiler's command line, but for the names of its outputs."""
+
+    source: str
+    words: tuple[str, ...]
+
+
+def find_nvcc() -> str | None:
+    folders = [
+        os.environ.get("PATH", ""),
+        os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"),
+        os.path.join(sysconfig.get_path("purelib"), "nvidia/cu13/bin"),
+    ]
+    return shutil.which(os.environ.get("NVCC") or "nvcc", path=os.pathsep.join(folders))
+
+
+def cuda_command(source: str, format: str, arch: str, flags: tuple[str, ...]) -> Command:
+    if not (nvcc := find_nvcc()):
+        raise Unavailable(
+            f"{source} needs nvcc, which was not found. Install the CUDA toolkit or kerndex's nvcc extra, "
+            "or leave CUDA out with --format cpu_object"
+        )
+    kind = "-ptx" if format == "cuda_ptx" else "-cubin"
+    return Command(source, (os.path.abspath(nvcc), kind, f"-arch={arch}", *flags, _operand(source)))
+
+
+def cpu_command(source: str, arch: str, flags: tuple[str, ...]) -> Command:
+    """Compile a source, or take a relocatable object, and link it into a library that needs no compiler."""
+    if chosen := next((flag for flag in flags if flag.startswith(("-march=", "-mcpu="))), None):
+        raise InvalidArtifact(f"flags: {chosen} would contradict the recorded architecture; set arch instead")
+    is_cxx = source.endswith(_CXX_SUFFIXES)
+    words = [
+        *_cpu_compiler(cpu_family(arch), is_cxx),
+        *("-O3", "-fPIC", "-shared", f"-march={'armv8-a' if arch == 'aarch64' else arch}", f"-I{INCLUDE}"),
+        # A kernel's calls to its own functions stay in it, even where libc has the same name.
+        "-Wl,-Bsymbolic",
+        "-Wl,--no-undefined",
+        # Otherwise C++ inline statics are shared by all loaded libraries, and v2 sees v1's.
+        *(["-fno-gnu-unique"] if is_cxx else []),
+    ]
+    if "clang" in os.path.realpath(words[0]) and is_cxx:
+        words.remove("-fno-gnu-unique")  # Clang never makes such symbols, and refuses the flag.
+    # Libraries among the flags must follow the code that uses them.
+    return Command(source, (*words, _operand(source), *flags, "-lm"))
+
+
+def _cpu_compiler(family: str, is_cxx: bool) -> list[str]:
+    if family == HOST_FAMILY:
+        name, *options = shlex.split(os.environ.get("CXX" if is_cxx else "CC", "")) or ["c++" if is_cxx else "cc"]
+    else:
+        name, options = f"{family.replace('-', '_')}-linux-gnu-{'g++' if is_cxx else 'gcc'}", []
+    if not (path := shutil.which(name)):
+        raise Unavailable(f"building for {family} needs {name}, which was not found")
+    return [os.path.abspath(path), *options]
+
+
+def _operand(path: str) -> str:
+    """A file's name must not be taken for an option, or for a file of options."""
+    return f"./{path}" if path.startswith(("-", "@")) else path
