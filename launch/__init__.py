@@ -1,0 +1,1 @@
+"""From a call to a launch: binding arguments, the backends, and what they keep between launches."""

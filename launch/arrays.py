@@ -1,0 +1,245 @@
+"""What kerndex needs to know of numpy, torch and CuPy arrays, none of which but numpy it imports."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerndex.formats.contract import Shape
+from kerndex.formats.dtypes import BY_LONG_NAME, DType
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
+
+HostArray: TypeAlias = NDArray[Any]
+HOST = "cpu"
+
+
+class Layout(NamedTuple):
+    """All there is to know of an array but its address."""
+
+    library: "Library"
+    place: Hashable
+    dtype: DType | str
+    """Text if kerndex has no such type."""
+    shape: Shape
+    strides: Shape
+    """In bytes."""
+    writable: bool = True
+
+
+class Library:
+    """One kind of array. The base class stands for whatever is not an array."""
+
+    name = ""
+
+    @staticmethod
+    def read(value: Any) -> tuple[int, Hashable]:
+        """The address, and a form that is equal only for arrays of equal layout. It runs at every launch.
+
+        A form starts with the array's place, in a type of the library's own, so that two libraries' forms
+        differ before their dtypes are compared.
+        """
+        return 0, value is None
+
+    def layout(self, value: Any) -> Layout:
+        raise ArgumentMismatch(f"it is a {type(value).__name__}, not a numpy, torch or CuPy array or a Buffer")
+
+    def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
+        """A new array in the same place as `like`."""
+        raise NotImplementedError
+
+    def stream(self, device: int) -> Callable[[], int]:
+        raise NotImplementedError
+
+    def watch(self, value: Any) -> Callable[[], int] | None:
+        """A function that gives the address anew, if holding the array does not keep that fixed."""
+        return None
+
+
+# `array.ctypes.data` takes longer than all the checks of a launch together. numpy's C ABI, which every
+# extension has compiled in, puts the data pointer right after the object's header: read it from there.
+_WORDS = memoryview((ctypes.c_uint64 * (1 << 56)).from_address(object.__basicsize__)).cast("B").cast("Q").toreadonly()
+
+
+class _Numpy(Library):
+    name = "numpy"
+
+    @staticmethod
+    def read(value: Any) -> tuple[int, Hashable]:
+        return _WORDS[id(value) >> 3], (HOST, value.dtype, value.shape, value.strides, value.flags.writeable)
+
+    def layout(self, value: Any) -> Layout:
+        return Layout(self, HOST, _from_numpy(value.dtype), value.shape, value.strides, value.flags.writeable)
+
+    def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
+        return host_zeros(dtype, shape)
+
+
+class _Torch(Library):
+    name = "torch"
+
+    @staticmethod
+    def read(value: Any) -> tuple[int, Hashable]:
+        try:
+            if value.is_contiguous():
+                return value.data_ptr(), (value.device, value.dtype, value.shape)
+            return value.data_ptr(), (value.device, value.dtype, value.shape, value.stride(), value.is_neg())
+        except RuntimeError:
+            return 0, False
+
+    def layout(self, value: Any) -> Layout:
+        if not isinstance(self.read(value)[1], tuple) or value.is_neg():
+            raise ArgumentMismatch("it is a sparse, nested or lazily negated tensor, not plain memory")
+        name = str(value.dtype).removeprefix("torch.")
+        strides = tuple(stride * value.element_size() for stride in value.stride())
+        place = HOST if value.device.type == HOST else str(value.device)
+        return Layout(self, place, BY_LONG_NAME.get(name, name), tuple(value.shape), strides)
+
+    def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
+        torch = sys.modules["torch"]
+        return torch.zeros(shape, dtype=getattr(torch, dtype.long_name), device=like.device)
+
+    def stream(self, device: int) -> Callable[[], int]:
+        # What Triton and Inductor call: `torch.cuda.current_stream()` costs as much as a launch.
+        return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
+
+    def watch(self, value: Any) -> Callable[[], int] | None:
+        address: Callable[[], int] = value.data_ptr
+        return address
+
+
+class _Cupy(Library):
+    name = "CuPy"
+
+    @staticmethod
+    def read(value: Any) -> tuple[int, Hashable]:
+        data = value.data
+        return data.ptr, (data.device_id, value.dtype, value.shape, value.strides)
+
+    def layout(self, value: Any) -> Layout:
+        return Layout(self, f"cuda:{value.device.id}", _from_numpy(value.dtype), value.shape, value.strides)
+
+    def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
+        with like.device:
+            return sys.modules["cupy"].zeros(shape, numpy_dtype(dtype))
+
+    def stream(self, device: int) -> Callable[[], int]:
+        current = sys.modules["cupy"].cuda.get_current_stream
+        return lambda: int(current(device).ptr)
+
+
+NUMPY, TORCH, CUPY = _Numpy(), _Torch(), _Cupy()
+
+
+def library_of(kind: type) -> Library:
+    if isinstance(own := getattr(kind, "library", None), Library):
+        return own
+    # A masked array's memory holds values that are not part of it.
+    for module, name, library in (
+        ("numpy.ma", "MaskedArray", Library()),
+        ("numpy", "ndarray", NUMPY),
+        ("torch", "Tensor", TORCH),
+        ("cupy", "ndarray", CUPY),
+    ):
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return library
+    return Library()
+
+
+class _Readers(dict[type, Callable[[Any], tuple[int, Hashable]]]):
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[int, Hashable]]:
+        reader = self[kind] = library_of(kind).read
+        return reader
+
+
+READERS = _Readers()
+
+
+def layout_of(value: Any) -> Layout:
+    return library_of(type(value)).layout(value)
+
+
+def address_of(value: Any) -> int:
+    return READERS[type(value)](value)[0]
+
+
+def ambient_library() -> Library | None:
+    """The library whose current stream orders a call that brings no device array of its own."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return TORCH
+    return CUPY if "cupy" in sys.modules else None
+
+
+@lru_cache(maxsize=64)
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    if hasattr(np, dtype.long_name):
+        return np.dtype(dtype.long_name)
+    import ml_dtypes
+
+    scalar: type[np.generic] = getattr(ml_dtypes, dtype.long_name)
+    return np.dtype(scalar)
+
+
+@lru_cache(maxsize=64)
+def _from_numpy(dtype: np.dtype[Any]) -> DType | str:
+    return BY_LONG_NAME.get(dtype.name, dtype.name) if dtype.isnative else f"big-endian {dtype.name}"
+
+
+def dense_strides(dtype: DType, shape: Shape) -> Shape:
+    return tuple([dtype.size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def size_of(dtype: DType, shape: Shape) -> int:
+    return dtype.size * math.prod(shape)
+
+
+def host_zeros(dtype: DType, shape: Shape) -> HostArray:
+    try:
+        return np.zeros(shape, numpy_dtype(dtype))
+    except (MemoryError, ValueError):
+        raise LimitExceeded(f"there is no memory for {dtype}{list(shape)}, {size_of(dtype, shape)} bytes") from None
+
+
+def view_memory(
+    address: int, dtype: np.dtype[Any], shape: Shape, owner: object = None, strides: Shape | None = None
+) -> HostArray:
+    """An array over host memory, which keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"<u{dtype.itemsize}",
+        "shape": shape,
+        "strides": strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+def as_host(value: Any) -> HostArray:
+    """A numpy view of an array in host memory."""
+    if type(value) is np.ndarray:
+        return value
+    layout = layout_of(value)
+    if layout.place != HOST:
+        raise ArgumentMismatch(f"it is on {layout.place}, but must be in host memory")
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    dtype = known_dtype(layout)
+    if 0 in layout.shape:
+        return host_zeros(dtype, layout.shape)
+    return view_memory(address_of(value), numpy_dtype(dtype), layout.shape, value, layout.strides)
+
+
+def known_dtype(layout: Layout) -> DType:
+    if not isinstance(layout.dtype, DType):
+        raise ArgumentMismatch(f"it holds {layout.dtype}, which no kernel can take")
+    return layout.dtype
+
+
+def as_bytes(array: HostArray) -> memoryview:
+    """The bytes of a C-contiguous array. bf16 and f8 arrays refuse the buffer protocol, so go through u8."""
+    return array.reshape(-1).view(np.uint8).data

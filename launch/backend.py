@@ -1,0 +1,73 @@
+"""The few verbs that a backend offers. Nothing above them asks which backend it has."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from kerndex.formats.choice import Device
+from kerndex.formats.geometry import Geometry, Limits
+from kerndex.formats.variant import Variant
+from kerndex.launch.arrays import HostArray
+
+Stream = Callable[[], int]
+"""Asked at every launch for the stream that the caller is on."""
+
+
+class Launcher(Protocol):
+    """An entry with its geometry settled. It takes the variant's operands, from any thread."""
+
+    @property
+    def launch(self) -> Callable[..., object]: ...
+
+    def freeze(self, operands: Sequence[Any]) -> Callable[[], object]:
+        """A launch of these operands, with as little as possible left to do."""
+
+
+class Entry(Protocol):
+    """A function in a loaded module, which it keeps loaded."""
+
+    limits: Limits
+
+    def launcher(self, geometry: Geometry, stream: Stream) -> Launcher: ...
+
+
+class Module(Protocol):
+    """A loaded payload. It unloads itself when nothing holds it."""
+
+    def entry(self, variant: Variant) -> Entry: ...
+
+
+class Allocator(Protocol):
+    def allocate(self, size: int) -> int:
+        """The address of `size` bytes, aligned for any contract. Raises `limit_exceeded` when full."""
+
+    def release(self, address: int, size: int) -> None: ...
+
+
+class Backend(Protocol):
+    device: Device
+    place: str
+    """Arrays that are here are launched on without a copy: "cpu", "cuda:0"."""
+    memory: Allocator
+    host_memory: Allocator
+    """Host memory that is quick to copy to and from the device."""
+
+    def load(self, payload: memoryview) -> Module:
+        """Raises `unavailable` if another variant should be tried."""
+
+    def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:
+        """How to find the stream for a call whose device arrays belong to these libraries."""
+
+    def upload(self, address: int, array: HostArray, stream: int) -> None:
+        """Copy in logical order. The array must stay unchanged until the stream is synchronised."""
+
+    def download(self, array: HostArray, address: int, stream: int) -> None:
+        """Copy in logical order, after the stream's earlier work, and wait."""
+
+    def clear(self, address: int, size: int, stream: int) -> None: ...
+
+    def synchronize(self, stream: int | None = None) -> None:
+        """Wait for one stream, or for the whole device."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """Inside, the device is this thread's own, which makes launches a little cheaper."""

@@ -1,0 +1,174 @@
+"""The one binder: it turns a call into a launch, here, over a connection or on a worker."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from itertools import combinations
+from typing import Any, NoReturn, Protocol, cast, runtime_checkable
+
+from kerndex.formats.arguments import ScalarArg
+from kerndex.formats.contract import Contract
+from kerndex.formats.dtypes import Scalar
+from kerndex.formats.errors import ArgumentMismatch, Error, suggest
+from kerndex.formats.geometry import Geometry
+from kerndex.formats.variant import Variant
+from kerndex.launch import arrays
+from kerndex.launch.batches import Batches
+from kerndex.launch.call import Call, check_call, check_overlap, may_coincide, misaligned
+from kerndex.launch.dispatch import Dispatch
+from kerndex.launch.plan import Operand, Plan
+
+MAX_PLANS = 1024
+
+
+class BoundCall(Protocol):
+    """A call that was checked once. It holds its arrays, and each call of it launches on them again."""
+
+    geometry: Geometry | None
+    """None if there is nothing to launch, or if a worker derives it."""
+
+    def __call__(self) -> Any: ...
+
+
+@runtime_checkable
+class Kernel(Protocol):
+    """Call it with the contract's arguments, by name or by position. It returns the buffers that it writes."""
+
+    name: str
+    variant: Variant
+    contract: Contract
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> BoundCall: ...
+
+
+class Executor(Protocol):
+    """Where one kernel's checked calls go."""
+
+    variant: Variant
+    place: Hashable
+    units: int
+    operands: Sequence[Operand]
+
+    def prepare(self, call: Call) -> Plan: ...
+
+
+def make_kernel(executor: Executor, batches: Batches) -> Kernel:
+    variant = executor.variant
+    scope = {
+        "binder": Binder(executor, batches),
+        "readers": arrays.READERS,
+        "batches": batches.open,
+        "count": batches.count,
+        "Error": Error,
+    }
+    dispatch = Dispatch(variant, executor.operands)
+    bind = cache(lambda: dispatch.binder(scope))
+    # A plain function, because calling an object with keywords costs a fifth of a launch more.
+    kernel = dispatch.launcher(scope)
+    kernel.__name__ = kernel.__qualname__ = variant.key.name
+    kernel.__doc__ = "\n".join([variant.doc, "", *map(str, variant.contract.args)]).strip()
+    vars(kernel).update(
+        name=variant.key.name,
+        variant=variant,
+        contract=variant.contract,
+        bind=lambda *args, **kwargs: bind()(*args, **kwargs),
+    )
+    return cast(Kernel, kernel)
+
+
+class Binder:
+    """All that a kernel's unrolled function leaves to ordinary code."""
+
+    def __init__(self, executor: Executor, batches: Batches) -> None:
+        self.recent: Plan | None = None
+        self._executor, self._batches = executor, batches
+        self._contract = executor.variant.contract
+        self._plans: dict[Hashable, Plan] = {}
+        self._outputs = [position for position, arg in self._contract.buffer_positions if arg.is_written]
+
+    def plan(self, key: Hashable, values: Sequence[Any]) -> Plan:
+        if (plan := self._plans.get(key)) is None:
+            executor = self._executor
+            call = check_call(executor.variant, values, executor.place, executor.units)
+            plan = executor.prepare(call)
+            spans = {slot.arg.name: slot.high for slot in call.slots}
+            plan.key, plan.spans = key, [spans.get(name, 0) for name in self._contract.buffers]
+            plan.may_coincide = bool(self._contract.in_place) and all(
+                may_coincide(self._contract, first, second)
+                for first, second in combinations(call.slots, 2)
+                if {first.arg.name, second.arg.name} in self._contract.in_place
+            )
+            if not all(slot.given and slot.in_place for slot in call.slots):
+                plan.launch = None
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        self.recent = plan
+        return plan
+
+    def run(self, plan: Plan, values: list[Any], addresses: list[int]) -> Any:
+        result = self._complete(plan.call, values, addresses)
+        plan.run(values, addresses)
+        return result
+
+    def freeze(self, plan: Plan, values: list[Any], addresses: list[int]) -> BoundCall:
+        result = self._complete(plan.call, values, addresses)
+        launch, batches, count = plan.freeze(values, addresses), self._batches.open, self._batches.count
+        watched = [
+            (watch, addresses[slot.position], slot.arg.name)
+            for slot in plan.call.slots
+            if (watch := slot.layout.library.watch(values[slot.position]))
+        ]
+
+        def again() -> Any:
+            try:
+                for watch, address, name in watched:
+                    if watch() != address:
+                        raise ArgumentMismatch(f"{name} has moved since bind(); bind it again")
+                launch()
+            except Error as error:
+                self.blame(error)
+                raise
+            if batches:
+                count()
+            return result
+
+        vars(again).update(geometry=plan.geometry, holds=(plan, values))
+        return cast(BoundCall, again)
+
+    def convert(self, position: int, value: object) -> Scalar:
+        arg = cast(ScalarArg, self._contract.args[position])
+        return arg.dtype.convert(arg.name, value)
+
+    def refuse(self, surplus: Sequence[Any], unknown: Mapping[str, Any]) -> NoReturn:
+        names = [arg.name for arg in self._contract.args]
+        if surplus:
+            given = len(names) + len(surplus)
+            raise ArgumentMismatch(f"it takes {len(names)} arguments ({', '.join(names)}), but got {given}")
+        name = next(iter(unknown))
+        if name in self._contract.dimensions:
+            raise ArgumentMismatch(f"{name} is not an argument: it is read from the arrays' shapes")
+        raise ArgumentMismatch(f"there is no argument {name!r:.80}; {suggest(name, names)}")
+
+    def refuse_twice(self, position: int) -> NoReturn:
+        raise ArgumentMismatch(f"{self._contract.args[position].name} is given both by position and by name")
+
+    def blame(self, error: Error) -> None:
+        """Name the kernel and the call, unless a worker has: its error may be that of an earlier call."""
+        if not error.is_remote:
+            error.within(self._executor.variant.key.name)
+            error.index = self._batches.position()
+
+    def _complete(self, call: Call, values: list[Any], addresses: list[int]) -> Any:
+        """Allocate the omitted outputs and check the addresses. Returns what the call returns."""
+        for slot in call.slots:
+            if not slot.given:
+                like = None if call.template is None else values[call.template]
+                value = values[slot.position] = slot.layout.library.zeros(like, slot.arg.dtype, slot.layout.shape)
+                addresses[slot.position] = arrays.address_of(value)
+            elif addresses[slot.position] % slot.alignment and slot.size and not slot.can_be_copied:
+                raise misaligned(slot)
+        check_overlap(self._contract, call, values, addresses)
+        outputs = tuple([values[position] for position in self._outputs])
+        return outputs[0] if len(outputs) == 1 else outputs or None

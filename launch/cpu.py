@@ -1,0 +1,122 @@
+"""The CPU backend: shared libraries, loaded from memory and called through ctypes."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import platform
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from kerndex.formats.choice import Device
+from kerndex.formats.errors import InvalidArtifact, LimitExceeded, Unavailable
+from kerndex.formats.variant import MAX_ALIGNMENT, Variant
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HostArray
+from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
+from kerndex.launch.cpu_entry import CpuEntry
+
+# What each level of the x86-64 psABI adds, as /proc/cpuinfo spells it.
+_X86_LEVELS = {
+    "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
+    "x86-64-v3": {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"},
+    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+}
+_OPENMP = (b"libgomp.so.1", b"libomp.so", b"libomp.so.5")
+_HUGE_PAGE = 1 << 21
+
+_libc = ctypes.CDLL(None)
+_libc.aligned_alloc.restype = ctypes.c_void_p
+_loads = itertools.count(1)
+
+
+def open_backend(index: int) -> Backend:
+    return _Cpu()
+
+
+def describe(cpuinfo: str, machine: str, units: int) -> Device:
+    first = cpuinfo.partition("\n\n")[0]
+    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
+    features = frozenset(facts.get("flags", facts.get("Features", "")).split())
+    arch = machine.replace("x86_64", "x86-64")
+    for level, needed in _X86_LEVELS.items():
+        if not needed <= features:
+            break
+        arch = level
+    return Device(facts.get("model name", "CPU"), arch, ("cpu_object",), units, features)
+
+
+class _Heap:
+    def allocate(self, size: int) -> int:
+        huge = size >= 2 * _HUGE_PAGE
+        alignment = _HUGE_PAGE if huge else MAX_ALIGNMENT
+        address: int | None = _libc.aligned_alloc(ctypes.c_size_t(alignment), ctypes.c_size_t(size))
+        if not address:
+            raise LimitExceeded(f"there is no memory for {size} bytes")
+        if huge:
+            _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        return address
+
+    def release(self, address: int, size: int) -> None:
+        _libc.free(ctypes.c_void_p(address))
+
+
+class _Cpu:
+    place = arrays.HOST
+
+    def __init__(self) -> None:
+        self.device = describe(Path("/proc/cpuinfo").read_text(), platform.machine(), len(os.sched_getaffinity(0)))
+        self.memory: Allocator = _Heap()
+        self.host_memory: Allocator = self.memory
+
+    def load(self, payload: memoryview) -> Module:
+        return _Library(payload, self.device.units)
+
+    def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:
+        return int
+
+    def upload(self, address: int, array: HostArray, stream: int) -> None:
+        np.copyto(arrays.view_memory(address, array.dtype, array.shape), array)
+
+    def download(self, array: HostArray, address: int, stream: int) -> None:
+        np.copyto(array, arrays.view_memory(address, array.dtype, array.shape))
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        ctypes.memset(address, 0, size)
+
+    def synchronize(self, stream: int | None = None) -> None:
+        pass
+
+    def current(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+
+class _Library:
+    def __init__(self, payload: memoryview, units: int) -> None:
+        self._units = units
+        with open(os.memfd_create("kerndex"), "wb") as file:
+            file.write(payload)
+            file.flush()
+            # The loader knows libraries by path, and would answer a reused descriptor number with the
+            # earlier library. So each load spells the folder in a way of its own: its number in "./" and "/".
+            detour = f"{next(_loads):b}".replace("1", "./").replace("0", "/")
+            path = f"/proc/self/fd/{detour}{file.fileno()}"
+            try:
+                self._library = ctypes.CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
+            except OSError as error:
+                raise Unavailable(f"does not load: {str(error).replace(path, 'the payload')}") from None
+        # OpenMP's threads outlive a launch, so its runtime must not be unloaded with the last kernel.
+        for name in _OPENMP:
+            _libc.dlopen(name, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_NODELETE)
+        weakref.finalize(self, _libc.dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
+
+    def entry(self, variant: Variant) -> Entry:
+        try:
+            address = ctypes.cast(self._library[variant.entry], ctypes.c_void_p).value
+        except AttributeError:
+            raise InvalidArtifact(f"the payload exports no {variant.entry}") from None
+        return CpuEntry(self, address or 0, variant, self._units)

@@ -1,0 +1,81 @@
+"""Runs the blocks of a "grid" entry: on the calling thread if they are quick, over all cores if not."""
+
+import math
+import os
+import struct
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+from kerndex.formats.geometry import Geometry
+
+_GRID = struct.Struct("<3I3IQQ")
+"""kdx_grid, in kerndex.h."""
+_WORTH_A_THREAD = 150e-6
+"""Seconds of work. Waking a thread and waiting for it takes about a third of this."""
+_RANGES_PER_THREAD = 4
+
+
+@cache
+def _helpers(units: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(units - 1, thread_name_prefix="kerndex")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)
+
+
+class GridRunner:
+    """A grid's size says little about its cost, so each launch is timed, and the next one split by that."""
+
+    def __init__(self, geometry: Geometry, units: int) -> None:
+        self._extents = (*geometry.grid, *geometry.block)
+        self._blocks, self._units = math.prod(geometry.grid), units
+        self._most_threads = min(units, self._blocks)
+        self._whole = self._range(0, self._blocks)
+        self._seconds = math.inf
+
+    def run(self, entry: Callable[..., object], values: Sequence[Any]) -> None:
+        if self._most_threads == 1:
+            entry(*values, self._whole)
+            return
+        if self._seconds < 2 * _WORTH_A_THREAD:
+            started = perf_counter()
+            entry(*values, self._whole)
+            self._seconds = perf_counter() - started
+            return
+        first = 0
+        if self._seconds == math.inf:
+            first = max(1, self._blocks // (8 * self._units))
+            self._seconds = self._timed(entry, values, 0, first) * self._blocks / first
+        self._seconds = self._split(entry, values, first) * self._blocks / (self._blocks - first)
+
+    def _split(self, entry: Callable[..., object], values: Sequence[Any], first: int) -> float:
+        """Run the blocks from `first`. Returns the seconds of work, over all threads."""
+        threads = min(self._most_threads, self._blocks - first, int(self._seconds / _WORTH_A_THREAD))
+        if threads < 2:
+            return self._timed(entry, values, first, self._blocks)
+        step = -(-(self._blocks - first) // (threads * _RANGES_PER_THREAD))
+        starts = iter([*range(first, self._blocks, step)])
+
+        def work() -> float:
+            return sum(self._timed(entry, values, start, min(start + step, self._blocks)) for start in starts)
+
+        helpers = [_helpers(self._units).submit(work) for _ in range(threads - 1)]
+        try:
+            seconds = work()
+        finally:
+            # Even after Ctrl-C, no thread may be left writing to arrays that the caller will drop.
+            list(starts)
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        return seconds + sum(helper.result() for helper in started)
+
+    def _timed(self, entry: Callable[..., object], values: Sequence[Any], first: int, last: int) -> float:
+        started = perf_counter()
+        entry(*values, self._range(first, last))
+        return perf_counter() - started
+
+    def _range(self, first: int, last: int) -> bytes:
+        return _GRID.pack(*self._extents, first, last)

@@ -1,0 +1,197 @@
+"""The CUDA backend, on cuda-python's driver bindings."""
+
+import re
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from cuda.bindings import driver
+
+from kerndex.formats.choice import Device
+from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, Unavailable
+from kerndex.formats.geometry import Limits
+from kerndex.formats.variant import Variant
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HostArray
+from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
+from kerndex.launch.cuda_driver import Context, check, failure
+from kerndex.launch.cuda_entry import CudaEntry
+
+# The compute capability that brought each.
+_FEATURES = {"tensor_cores": 70, "async_copy": 80, "clusters": 90, "tma": 90}
+_SUBGROUP = {"vote": 30, "ballot": 30, "shuffle": 30, "match": 70, "reduce": 80}
+_PORTABLE_CLUSTER = 8
+_CHUNK = 1 << 20
+"""Arrays above this size go through two pinned chunks: one is filled while the other crosses the bus."""
+
+
+def open_backend(index: int) -> Backend:
+    return _Cuda(index)
+
+
+class _DeviceMemory:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def allocate(self, size: int) -> int:
+        with self._context:
+            return int(check(driver.cuMemAlloc(size)))
+
+    def release(self, address: int, size: int) -> None:
+        self._context.dispose(driver.cuMemFree, address)
+
+
+class _PinnedMemory:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.addresses: set[int] = set()
+
+    def allocate(self, size: int) -> int:
+        with self._context:
+            address = int(check(driver.cuMemHostAlloc(size, 0)))
+        self.addresses.add(address)
+        return address
+
+    def release(self, address: int, size: int) -> None:
+        self.addresses.discard(address)
+        self._context.dispose(driver.cuMemFreeHost, address)
+
+
+class _Cuda:
+    def __init__(self, index: int) -> None:
+        context = self._context = Context(index)
+        self._index, self.place = index, f"cuda:{index}"
+        capability = 10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.device = Device(
+            name=check(driver.cuDeviceGetName(256, context.device)).partition(b"\0")[0].decode(),
+            arch=f"sm_{capability}",
+            formats=("cuda_cubin", "cuda_ptx"),
+            units=context.attribute("MULTIPROCESSOR_COUNT"),
+            features=frozenset(name for name, since in _FEATURES.items() if capability >= since),
+            subgroup=frozenset(name for name, since in _SUBGROUP.items() if capability >= since),
+        )
+        grid, block = ([context.attribute(f"MAX_{part}_DIM_{axis}") for axis in "XYZ"] for part in ("GRID", "BLOCK"))
+        self._limits = Limits(
+            grid=(grid[0], grid[1], grid[2]),
+            block=(block[0], block[1], block[2]),
+            threads=context.attribute("MAX_THREADS_PER_BLOCK"),
+            shared=context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            cluster=_PORTABLE_CLUSTER if "clusters" in self.device.features else 1,
+        )
+        self._pinned = _PinnedMemory(context)
+        self.memory: Allocator = _DeviceMemory(context)
+        self.host_memory: Allocator = self._pinned
+        self._chunks: list[tuple[int, HostArray, object]] = []
+        self._chunk_lock = threading.Lock()
+
+    def load(self, payload: memoryview) -> Module:
+        return _Module(self._context, payload, self._limits)
+
+    def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:
+        streams = [stream(self._index) for stream in owners.values()]
+        if len(streams) == 1:
+            return streams[0]
+
+        def ambient() -> int:
+            library = arrays.ambient_library()
+            return library.stream(self._index)() if library else 0
+
+        def agreed() -> int:
+            if len(current := {stream() for stream in streams}) > 1:
+                raise ArgumentMismatch(
+                    f"the arrays belong to {' and '.join(sorted(owners))}, which are on different streams"
+                )
+            return current.pop()
+
+        return agreed if streams else ambient
+
+    def upload(self, address: int, array: HostArray, stream: int) -> None:
+        if not array.size:
+            return
+        dense = np.ascontiguousarray(array)
+        source = arrays.address_of(dense)
+        with self._context:
+            if dense.nbytes <= _CHUNK or source in self._pinned.addresses:
+                # From pageable memory, the driver has taken its copy by the time that this returns.
+                check(driver.cuMemcpyHtoDAsync(address, source, dense.nbytes, stream))
+                return
+            data = dense.reshape(-1).view(np.uint8)
+            with self._chunk_lock:
+                for start in range(0, data.size, _CHUNK):
+                    piece = data[start : start + _CHUNK]
+                    pinned, chunk, done = self._chunk(start)
+                    chunk[: piece.size] = piece
+                    check(driver.cuMemcpyHtoDAsync(address + start, pinned, piece.size, stream))
+                    check(driver.cuEventRecord(done, stream))
+
+    def download(self, array: HostArray, address: int, stream: int) -> None:
+        if not array.size:
+            return
+        dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        destination = arrays.address_of(dense)
+        with self._context:
+            if dense.nbytes <= _CHUNK or destination in self._pinned.addresses:
+                check(driver.cuMemcpyDtoHAsync(destination, address, dense.nbytes, stream))
+                check(driver.cuStreamSynchronize(stream))
+            else:
+                self._download_in_chunks(dense.reshape(-1).view(np.uint8), address, stream)
+        if dense is not array:
+            np.copyto(array, dense)
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        if size:
+            with self._context:
+                check(driver.cuMemsetD8Async(address, 0, size, stream))
+
+    def synchronize(self, stream: int | None = None) -> None:
+        with self._context:
+            check(driver.cuCtxSynchronize() if stream is None else driver.cuStreamSynchronize(stream))
+
+    def current(self) -> Context:
+        return self._context
+
+    def _download_in_chunks(self, data: HostArray, address: int, stream: int) -> None:
+        with self._chunk_lock:
+            for start in range(0, data.size + _CHUNK, _CHUNK):
+                if start < data.size:
+                    pinned, _, done = self._chunk(start)
+                    check(driver.cuMemcpyDtoHAsync(pinned, address + start, min(_CHUNK, data.size - start), stream))
+                    check(driver.cuEventRecord(done, stream))
+                if start:
+                    piece = data[start - _CHUNK : start]
+                    piece[:] = self._chunk(start - _CHUNK)[1][: piece.size]
+
+    def _chunk(self, offset: int) -> tuple[int, HostArray, object]:
+        """The chunk whose turn it is at this offset, once its last transfer is over."""
+        while len(self._chunks) < 2:
+            pinned = self._pinned.allocate(_CHUNK)
+            done = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            self._chunks.append((pinned, arrays.view_memory(pinned, np.dtype(np.uint8), (_CHUNK,)), done))
+        chunk = self._chunks[offset // _CHUNK % 2]
+        check(driver.cuEventSynchronize(chunk[2]))
+        return chunk
+
+
+class _Module:
+    def __init__(self, context: Context, payload: memoryview, limits: Limits) -> None:
+        self._context, self._limits = context, limits
+        image = b"".join([payload, b"\0"])  # PTX is read up to a NUL, which the payload need not have.
+        log = bytearray(4096)
+        options = [driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        with context:
+            status, self._handle = driver.cuModuleLoadDataEx(image, len(options), options, [log, len(log)])
+        if status:
+            error = failure(int(status))
+            if not isinstance(error, Unavailable):
+                raise error
+            said = re.sub(r"\s+", " ", log.partition(b"\0")[0].decode(errors="replace")).strip()
+            raise Unavailable(f"does not load: {error}{f': {said}' if said else ''}")
+        weakref.finalize(self, context.dispose, driver.cuModuleUnload, self._handle).atexit = False
+
+    def entry(self, variant: Variant) -> Entry:
+        with self._context:
+            status, function = driver.cuModuleGetFunction(self._handle, variant.entry.encode())
+            if status == driver.CUresult.CUDA_ERROR_NOT_FOUND:
+                raise InvalidArtifact(f'the payload has no entry {variant.entry} (C++ needs extern "C")')
+            return CudaEntry(self, self._context, check((status, function)), variant, self._limits)

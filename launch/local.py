@@ -1,0 +1,85 @@
+"""A session in this process."""
+
+from kerndex.formats.choice import Device, rank
+from kerndex.formats.contract import Shape
+from kerndex.formats.dtypes import DType
+from kerndex.formats.errors import Unavailable, about
+from kerndex.formats.keys import Version
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HostArray
+from kerndex.launch.buffer import Buffer, Memory
+from kerndex.launch.execution import LocalExecutor
+from kerndex.launch.modules import ModuleCache
+from kerndex.launch.pool import BufferPool
+from kerndex.launch.runtime import Runtime, runtime
+from kerndex.launch.session import Session
+from kerndex.registry.source import Source
+
+
+class LocalSession(Session):
+    """Sessions on one device share its `pool` and `modules`."""
+
+    def __init__(self, source: Source, backend: str) -> None:
+        super().__init__()
+        self._source = source
+        self.runtime = runtime(backend)
+        self.device: Device = self.runtime.backend.device
+        self.pool: BufferPool = self.runtime.pool
+        self.modules: ModuleCache = self.runtime.modules
+
+    def synchronize(self) -> None:
+        self.runtime.backend.synchronize()
+
+    def close(self) -> None:
+        self.synchronize()
+
+    def _executor(self, target: str, version: Version) -> LocalExecutor:
+        artifacts = self._source.artifacts(target, version)
+        fitting, rejected = rank(artifacts, self.device)
+        with about(artifacts[0].key.name):
+            for artifact in fitting:
+                try:
+                    entry = self.modules.get(artifact).entry(artifact.variant)
+                except Unavailable as error:
+                    rejected[artifact] = str(error)
+                else:
+                    return LocalExecutor(self.runtime, artifact.variant, entry)
+            reasons = "; ".join(f"{each.format} {each.arch} {rejected[each]}" for each in artifacts)
+            raise Unavailable(f"no variant runs on {self.device}: {reasons}")
+
+    def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
+        return _PooledMemory.create(self.runtime, dtype, shape, contents)
+
+
+class _PooledMemory(Memory):
+    def __init__(self, runtime: Runtime, size: int) -> None:
+        self._runtime, self._block = runtime, runtime.pool.take(size)
+        self.place, self.address = runtime.backend.place, self._block.address
+
+    @classmethod
+    def create(cls, runtime: Runtime, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
+        size, backend = arrays.size_of(dtype, shape), runtime.backend
+        memory = cls(runtime, size)
+        if contents is None:
+            backend.clear(memory.address, size, 0)
+        else:
+            backend.upload(memory.address, contents, 0)
+        backend.synchronize(0)
+        return Buffer(memory, dtype, shape)
+
+    # A buffer may have been used on any stream, so these wait for the whole device.
+
+    def read(self, buffer: Buffer, into: HostArray) -> None:
+        self._runtime.backend.synchronize()
+        self._runtime.backend.download(into, self.address + buffer.offset, 0)
+
+    def write(self, buffer: Buffer, array: HostArray) -> None:
+        self._runtime.backend.synchronize()
+        self._runtime.backend.upload(self.address + buffer.offset, array, 0)
+        self._runtime.backend.synchronize(0)
+
+    def sibling(self, dtype: DType, shape: Shape) -> Buffer:
+        return self.create(self._runtime, dtype, shape, None)
+
+    def release(self) -> None:
+        self._block.release()

@@ -1,0 +1,37 @@
+"""A plan: a checked call, made ready to launch. Calls that differ only in addresses and values share one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from kerndex.formats.geometry import Geometry
+from kerndex.launch.call import Call
+
+
+class Operand(NamedTuple):
+    """Where one of the values that `Plan.launch` takes comes from."""
+
+    source: Literal["address", "value", "constant"]
+    position: int
+    """Among the arguments, or among the plan's constants."""
+
+
+class Plan(ABC):
+    call: Call
+    geometry: Geometry | None = None
+    constants: Sequence[Any] = ()
+    launch: Callable[..., object] | None = None
+    """Takes the operands. None if the call needs more than that, such as copies."""
+
+    # The binder fills these in.
+    key: Hashable = None
+    spans: Sequence[int] = ()
+    may_coincide = False
+
+    @abstractmethod
+    def run(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
+        """Launch, with whatever copying and clearing that takes. Both lists go by argument position."""
+
+    def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Callable[[], object]:
+        """`run` on these arguments, to be called many times."""
+        return lambda: self.run(values, addresses)

@@ -1,0 +1,81 @@
+"""What `registry.on(...)` and `kerndex.connect(...)` have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import index
+from typing import Any, Self
+
+import numpy as np
+
+from kerndex.formats.contract import Shape, check_shape
+from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
+from kerndex.formats.errors import ArgumentMismatch, about, suggest
+from kerndex.formats.keys import Version
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HostArray
+from kerndex.launch.batches import Batches
+from kerndex.launch.binder import Executor, Kernel, make_kernel
+from kerndex.launch.buffer import Buffer
+
+
+class Session(ABC):
+    """Kernels and buffers on one device. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._batches = Batches()
+
+    def kernel(self, target: str, version: Version = None) -> Kernel:
+        """Load the variant that suits the device best. No version means the latest."""
+        return make_kernel(self._executor(target, version), self._batches)
+
+    def put(self, array: Any) -> Buffer:
+        """Copy a host array to the device."""
+        with about("the array to put"):
+            host = arrays.as_host(array)
+            dtype = arrays.known_dtype(arrays.layout_of(host))
+        return self._create(dtype, host.shape, host)
+
+    def zeros(self, shape: int | Sequence[int], dtype: Any) -> Buffer:
+        """A buffer of zeros. `dtype` is a name such as "f32", or a numpy dtype."""
+        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        if not (element := DTYPES.get(name) or BY_LONG_NAME.get(name)):
+            raise ArgumentMismatch(f"unknown type {name!r}; {suggest(name, DTYPES)}")
+        extents = check_shape([*map(index, shape if isinstance(shape, Sequence) else [shape])])
+        return self._create(element, extents, None)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Launch without waiting for each. Results are valid once the block ends; an error has `.index`."""
+        if self._batches.position() is not None:
+            yield
+            return
+        with self._batching(), self._batches.opened():
+            try:
+                yield
+            except Exception:
+                self.synchronize()
+                raise
+            self.synchronize()
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for every launch so far."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def _batching(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @abstractmethod
+    def _executor(self, target: str, version: Version) -> Executor: ...
+
+    @abstractmethod
+    def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer: ...
