@@ -1,0 +1,1 @@
+"""The server, its workers, and the client that talks to them."""

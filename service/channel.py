@@ -1,0 +1,123 @@
+"""Frames over a socket, for code that waits: the client and the worker."""
+
+import select
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from os import sched_yield
+from time import perf_counter
+from typing import Any
+
+import msgpack
+
+from kerndex.service.wire import MAX_HEADER, PREFIX
+
+POLL_SECONDS = 100e-6
+"""Waking a sleeping process costs several round trips, so a reader polls for this long before it sleeps."""
+
+_BUFFER = 1 << 16
+_PREFIX_SIZE = PREFIX.size
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Channel:
+    """One thread at a time. Any failure is an `OSError`, after which the channel is of no use."""
+
+    def __init__(self, sock: socket.socket, encode: Callable[[Any], Any] | None = None) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.timeout: float | None = None
+        """Seconds of silence after which the peer counts as gone."""
+        self.unread = 0
+        """What is left of the last frame's body."""
+        self._pack = msgpack.Packer(default=encode).pack
+        self._buffer = memoryview(bytearray(_BUFFER))
+        self._start = self._end = 0
+
+    def send(self, header: Any, body: Sequence[memoryview] = (), on_input: Callable[[], None] | None = None) -> None:
+        """`on_input` must take in a frame. Without it, two peers that both send much would wait for ever."""
+        packed = self._pack(header)
+        size = sum(map(len, body)) if body else 0
+        parts = [PREFIX.pack(len(packed), size), packed]
+        if size <= _BUFFER:
+            self._write(b"".join([*parts, *body]), on_input)
+            return
+        self._write(b"".join(parts), on_input)
+        for part in body:
+            self._write(part, on_input)
+
+    def receive(self) -> Any:
+        """The next frame's header. Its body is for `read_into`; what is not read is skipped."""
+        while self.unread:
+            self.read_into(memoryview(bytearray(min(self.unread, _BUFFER))))
+        buffer = self._buffer
+        if self._start == self._end:
+            self._start, self._end = 0, self._read(buffer)
+        start = self._start + _PREFIX_SIZE
+        if start <= self._end:
+            size, unread = PREFIX.unpack_from(buffer, self._start)
+            self._start = start
+        else:
+            size, unread = PREFIX.unpack(self._take(_PREFIX_SIZE))
+        try:
+            header = msgpack.unpackb(self._take(size))
+        except ValueError as error:
+            raise ConnectionError(f"a frame's header is not msgpack: {error}") from None
+        self.unread = unread
+        return header
+
+    def read_into(self, destination: memoryview) -> None:
+        if len(destination) > self.unread:
+            raise ConnectionError("a frame's body is shorter than its header says")
+        self.unread -= len(destination)
+        self._fill(destination)
+
+    def _take(self, size: int) -> memoryview:
+        start = self._start
+        if start + size <= self._end:
+            self._start = start + size
+            return self._buffer[start : start + size]
+        if size > MAX_HEADER:
+            raise ConnectionError(f"a frame's header has {size} bytes; the limit is {MAX_HEADER}")
+        self._fill(whole := memoryview(bytearray(size)))
+        return whole
+
+    def _fill(self, destination: memoryview) -> None:
+        filled = min(len(destination), self._end - self._start)
+        destination[:filled] = self._buffer[self._start : self._start + filled]
+        self._start += filled
+        while filled < len(destination):
+            filled += self._read(destination[filled:])
+
+    def _read(self, destination: memoryview) -> int:
+        receive, until = self.socket.recv_into, perf_counter() + POLL_SECONDS
+        while True:
+            try:
+                if count := receive(destination):
+                    return count
+                raise ConnectionResetError("the connection was closed")
+            except _NOT_NOW:
+                if perf_counter() < until:
+                    sched_yield()  # The peer may be waiting for this very core.
+                else:
+                    self._sleep(select.POLLIN)
+
+    def _write(self, data: bytes | memoryview, on_input: Callable[[], None] | None) -> None:
+        while data:
+            try:
+                sent = self.socket.send(data)
+                if sent == len(data):
+                    return
+                data = memoryview(data)[sent:]
+            except _NOT_NOW:
+                if on_input is None:
+                    self._sleep(select.POLLOUT)
+                elif self._start < self._end or self._sleep(select.POLLOUT | select.POLLIN) & select.POLLIN:
+                    on_input()
+
+    def _sleep(self, events: int) -> int:
+        poller = select.poll()
+        poller.register(self.socket, events)
+        if not (ready := poller.poll(None if self.timeout is None else min(self.timeout * 1000, 2**31 - 1))):
+            raise TimeoutError(f"no answer for {self.timeout:g} s")
+        return ready[0][1]

@@ -1,0 +1,163 @@
+"""`kerndex.connect`: a session whose device is a worker on a server."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kerndex.formats.contract import Shape
+from kerndex.formats.dtypes import DType
+from kerndex.formats.keys import Version, split_backend, split_name
+from kerndex.formats.variant import Variant
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HOST, HostArray
+from kerndex.launch.buffer import Buffer, Memory
+from kerndex.launch.call import Call
+from kerndex.launch.plan import Operand, Plan
+from kerndex.launch.session import Session
+from kerndex.registry.endpoint import Endpoint
+from kerndex.service import wire
+from kerndex.service.link import Link
+
+_MOST_PENDING = 64
+_connections = itertools.count(1)
+
+
+class Remote(Session):
+    """A worker of this connection's own. After a crash or a deadline, the next call gets a new one."""
+
+    def __init__(self, url: str, backend: str, token: str | None, deadline: float) -> None:
+        super().__init__()
+        split_backend(backend)
+        self.link = Link(Endpoint(url, token), backend, wire.check_deadline(deadline))
+        self.place = f"{backend} at {url} (connection {next(_connections)})"
+        self._handles = itertools.count(1)
+        self._pending: list[tuple[int, int]] = []
+        """The host memory that the open batch's replies have yet to fill."""
+
+    def synchronize(self) -> None:
+        with self.link.lock:
+            self._pending.clear()
+            self.link.synchronize()
+
+    def close(self) -> None:
+        self.link.close()
+
+    def transfer(
+        self, operation: Sequence[Any], up: list[HostArray], down: list[HostArray], wait: bool = False
+    ) -> None:
+        """An operation that sends host arrays, fills others, or both."""
+        with self.link.lock:
+            if self.link.batching:
+                self._order_after_pending(up, down)
+            landings = [array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in down]
+            detours = [pair for pair in zip(down, landings, strict=True) if pair[0] is not pair[1]]
+            sent = [arrays.as_bytes(np.ascontiguousarray(array)) for array in up]
+            self.link.submit(operation, sent, [*map(arrays.as_bytes, landings)], wait or bool(detours))
+            for array, landing in detours:
+                np.copyto(array, landing)
+
+    def _order_after_pending(self, up: list[HostArray], down: list[HostArray]) -> None:
+        """An array that an earlier call of the batch writes must have come back before it is sent again."""
+        spans = map(np.lib.array_utils.byte_bounds, up) if self._pending else ()
+        if len(self._pending) >= _MOST_PENDING or any(
+            start < high and low < end for start, end in spans for low, high in self._pending
+        ):
+            self.synchronize()
+        self._pending.extend(map(np.lib.array_utils.byte_bounds, down))
+
+    @contextmanager
+    def _batching(self) -> Iterator[None]:
+        link = self.link
+        with link.lock:
+            link.batching, link.launched = True, 0
+            try:
+                yield
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    link.drop()  # Interrupted, with calls unsent and replies unread.
+                raise
+            finally:
+                link.batching = False
+
+    def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
+        record, units = self.link.submit(("kernel", *split_name(target, version)), wait=True)
+        return _RemoteExecutor(self, Variant(record), units)
+
+    def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
+        memory = _WorkerMemory(self, next(self._handles))
+        operation = ("zeros" if contents is None else "put", memory.handle, dtype.name, shape)
+        self.transfer(operation, [] if contents is None else [contents], [])
+        return _RemoteBuffer(memory, dtype, shape)
+
+
+class _WorkerMemory(Memory):
+    def __init__(self, remote: Remote, handle: int) -> None:
+        self._remote, self.handle = remote, handle
+        # Addresses are made up, but overlap and align as the real ones do, so the binder can check them here.
+        self.place, self.address = remote.place, handle << 48
+
+    def read(self, buffer: Buffer, into: HostArray) -> None:
+        self._remote.transfer(("read", buffer), [], [into], wait=True)
+
+    def write(self, buffer: Buffer, array: HostArray) -> None:
+        self._remote.transfer(("write", buffer), [array], [])
+
+    def sibling(self, dtype: DType, shape: Shape) -> Buffer:
+        return self._remote.zeros(shape, dtype.name)
+
+    def release(self) -> None:
+        link = self._remote.link
+        with link.lock:
+            link.freed.append(self.handle)
+            if not link.batching:
+                link.synchronize()
+
+    def __del__(self) -> None:
+        if not self.freed:
+            self._remote.link.freed.append(self.handle)
+
+
+class _RemoteBuffer(Buffer):
+    def __init__(self, memory: _WorkerMemory, element: DType, shape: Shape, offset: int | None = None) -> None:
+        super().__init__(memory, element, shape, offset or 0)
+        self.reference = memory.handle if offset is None else (memory.handle, offset, shape[0])
+        """How the wire names it."""
+
+
+class _RemoteExecutor:
+    def __init__(self, remote: Remote, variant: Variant, units: int) -> None:
+        self._remote, self.variant, self.units = remote, variant, units
+        self.place: Hashable = remote.place
+        self.operands: Sequence[Operand] = [Operand("value", i) for i in range(len(variant.contract.args))]
+
+    def prepare(self, call: Call) -> Plan:
+        return _RemotePlan(self._remote, self.variant.key.name, call)
+
+
+class _RemotePlan(Plan):
+    def __init__(self, remote: Remote, name: str, call: Call) -> None:
+        self.call, self._remote, self._name = call, remote, name
+        self.launch = partial(remote.link.launch, name)
+        self._travelling = [
+            (slot.position, {"shape": slot.layout.shape}, slot.arg.is_read, slot.arg.is_written)
+            for slot in call.slots
+            if slot.layout.place == HOST
+        ]
+
+    def run(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
+        if not self._travelling:
+            self._remote.link.launch(self._name, *values)
+            return
+        sent, up, down = list(values), [], []
+        for position, description, is_read, is_written in self._travelling:
+            array = arrays.as_host(values[position])
+            sent[position] = description
+            if is_read:
+                up.append(array)
+            if is_written:
+                down.append(array)
+        self._remote.transfer(("launch", self._name, sent), up, down)

@@ -1,0 +1,31 @@
+"""Responses as plain values, for the parts of the server that answer without FastAPI."""
+
+from http import HTTPStatus
+from typing import NamedTuple
+
+from kerndex.formats.errors import Error
+from kerndex.service import bodies
+from kerndex.service.wire import JSON
+
+PROBLEM = "application/problem+json"
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes | memoryview = b""
+
+    def head(self) -> bytes:
+        """The status line and the headers, as HTTP/1.1 has them, without the empty line that ends them."""
+        lines = [b"%s: %s\r\n" % header for header in self.headers]
+        return b"".join([_STATUS_LINES[self.status], *lines])
+
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+def problem(error: Error, *headers: tuple[bytes, bytes]) -> Answer:
+    body = bodies.encode(error.to_problem(), JSON)
+    advice = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}.get(error.status, [])
+    described = [(b"content-type", PROBLEM.encode()), (b"content-length", b"%d" % len(body))]
+    return Answer(error.status, [*described, *advice, *headers], body)

@@ -1,0 +1,79 @@
+"""Arguments and outputs as plain data: nested lists, or a dtype, a shape and bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from kerndex.formats.arguments import BufferArg
+from kerndex.formats.contract import Contract, check_shape
+from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
+from kerndex.formats.errors import ArgumentMismatch, about
+from kerndex.launch import arrays
+from kerndex.launch.arrays import HostArray
+
+# JSON has no numbers for these, so they travel as strings.
+_SPECIAL = {"NaN": float("nan"), "Infinity": float("inf"), "-Infinity": float("-inf")}
+
+
+def read_argument(contract: Contract, name: str, value: Any) -> Any:
+    """A name that the contract lacks passes through, for the binder to refuse."""
+    if value is None or name not in contract.buffers:
+        return _SPECIAL.get(value, value) if isinstance(value, str) else value
+    arg = contract.buffers[name]
+    with about(name):
+        return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value)
+
+
+def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:
+    return {"dtype": dtype.name, "shape": array.shape, "data": arrays.as_bytes(array)}
+
+
+def to_lists(dtype: DType, array: HostArray) -> Any:
+    if dtype.is_integer or dtype.name == "bool":
+        return array.tolist()
+    wide = array.astype(np.float64)
+    if np.isfinite(wide).all():
+        return wide.tolist()
+    mixed = wide.astype(object)
+    for text, number in _SPECIAL.items():
+        mixed[np.isnan(wide) if text == "NaN" else wide == number] = text
+    return mixed.tolist()
+
+
+def _from_bytes(arg: BufferArg, value: dict[str, Any]) -> HostArray:
+    name, data = str(value.get("dtype")), value.get("data")
+    if not (dtype := DTYPES.get(name) or BY_LONG_NAME.get(name)) or not isinstance(data, bytes):
+        raise ArgumentMismatch(
+            'an array is nested lists or, in msgpack, {"dtype": "f32", "shape": [2], "data": <bytes>}'
+        )
+    shape = check_shape(value.get("shape"))
+    if len(data) != (size := arrays.size_of(dtype, shape)):
+        raise ArgumentMismatch(f"{dtype}{list(shape)} takes {size} bytes, but data has {len(data)}")
+    if not size:
+        return arrays.host_zeros(dtype, shape)
+    array = np.frombuffer(data, arrays.numpy_dtype(dtype)).reshape(shape)
+    return array.copy() if arg.is_written else array
+
+
+def _from_lists(dtype: DType, value: Any) -> HostArray:
+    try:
+        elements = np.array(value, dtype=object)
+    except ValueError:
+        raise ArgumentMismatch("its lists are ragged, or nest too deep") from None
+    flat = elements.reshape(-1).tolist()
+    is_float = not dtype.is_integer and dtype.name != "bool"
+    allowed = {float, int} if is_float else {int} if dtype.is_integer else {bool}
+    if not {*map(type, flat)} <= allowed:
+        flat = [_SPECIAL.get(each, each) if isinstance(each, str) else each for each in flat]
+        for each in flat:
+            if type(each) not in allowed:
+                raise ArgumentMismatch("its lists are ragged" if type(each) is list else f"{each!r:.40} is not {dtype}")
+    try:
+        exact = np.array(flat, np.float64 if is_float else arrays.numpy_dtype(dtype))
+    except OverflowError:
+        raise ArgumentMismatch(f"an element does not fit {dtype}") from None
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = exact.astype(arrays.numpy_dtype(dtype), copy=False)
+    if is_float and (lost := ~np.isfinite(array) & (array.astype(np.float64) != exact) & ~np.isnan(exact)).any():
+        raise ArgumentMismatch(f"{exact[lost][0]} does not fit {dtype}")
+    return array.reshape(elements.shape)
