@@ -1,0 +1,93 @@
+"""Keep prebuilt compute kernels in one indexed file, serve them, and launch them by name.
+
+Names are loaded when first used, so importing kerndex costs almost nothing and touches no device.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kerndex.formats.errors import (
+    ArgumentMismatch,
+    BufferLost,
+    Conflict,
+    Corrupt,
+    DeadlineExceeded,
+    DuplicateArtifact,
+    Error,
+    InvalidArtifact,
+    KernelCrashed,
+    LimitExceeded,
+    NotFound,
+    Overloaded,
+    Unauthorized,
+    Unavailable,
+    Unreachable,
+    Untrusted,
+)
+
+if TYPE_CHECKING:
+    from kerndex.formats.artifact import KernelCallArtifact
+    from kerndex.formats.geometry import Geometry
+    from kerndex.formats.keys import Key
+    from kerndex.launch.binder import Kernel
+    from kerndex.launch.buffer import Buffer
+    from kerndex.launch.session import Session
+    from kerndex.opening import Registry, connect, open
+    from kerndex.registry.builder import build
+
+_HOMES = {
+    "Buffer": "launch.buffer",
+    "Geometry": "formats.geometry",
+    "Kernel": "launch.binder",
+    "KernelCallArtifact": "formats.artifact",
+    "Key": "formats.keys",
+    "Registry": "opening",
+    "Session": "launch.session",
+    "build": "registry.builder",
+    "connect": "opening",
+    "open": "opening",
+}
+
+__all__ = [
+    "ArgumentMismatch",
+    "Buffer",
+    "BufferLost",
+    "Conflict",
+    "Corrupt",
+    "DeadlineExceeded",
+    "DuplicateArtifact",
+    "Error",
+    "Geometry",
+    "InvalidArtifact",
+    "Kernel",
+    "KernelCallArtifact",
+    "KernelCrashed",
+    "Key",
+    "LimitExceeded",
+    "NotFound",
+    "Overloaded",
+    "Registry",
+    "Session",
+    "Unauthorized",
+    "Unavailable",
+    "Unreachable",
+    "Untrusted",
+    "build",
+    "connect",
+    "open",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("kerndex")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kerndex' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"kerndex.{_HOMES[name]}"), name)
+        return value

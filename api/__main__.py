@@ -1,0 +1,3 @@
+from kerndex.cli import main
+
+main()

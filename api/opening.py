@@ -1,0 +1,59 @@
+"""The two ways in: open a registry, or connect to a server's worker."""
+
+import os
+from typing import TYPE_CHECKING, Self
+
+from kerndex.formats.keys import Version
+from kerndex.registry.reader import Reader
+
+if TYPE_CHECKING:
+    from kerndex.launch.binder import Kernel
+    from kerndex.launch.local import LocalSession
+    from kerndex.registry.fetching import ServedSource
+    from kerndex.service.client import Remote
+
+
+class Registry:
+    """Kernels in a file or on a server, to look up or to launch in this process."""
+
+    def __init__(self, source: "Reader | ServedSource") -> None:
+        self._source = source
+        # The source's own methods, since one more call would be a tenth of a look-up.
+        self.find, self.get, self.artifacts = source.find, source.get, source.artifacts
+        self.keys, self.verify = source.keys, source.verify
+
+    def on(self, backend: str) -> "LocalSession":
+        """A session in this process, on "cpu", "cuda" or "cuda:N"."""
+        from kerndex.launch.local import LocalSession
+
+        return LocalSession(self._source, backend)
+
+    def kernel(self, target: str, version: Version = None, *, backend: str) -> "Kernel":
+        """Load a kernel into this process. No version means the latest."""
+        return self.on(backend).kernel(target, version)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        """Nothing to close: the file is unmapped when the last artifact, view and kernel from it is gone."""
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and "://" in source
+
+
+def open(source: str | os.PathLike[str], *, token: str | None = None) -> Registry:
+    """Open a .kdx file, or the registry of the server at a URL. `token` defaults to KERNDEX_TOKEN."""
+    if not is_url(source):
+        return Registry(Reader.open(source))
+    from kerndex.registry.fetching import ServedSource
+
+    return Registry(ServedSource(str(source), token))
+
+
+def connect(url: str, *, backend: str, token: str | None = None, deadline: float = 30.0) -> "Remote":
+    """Get a worker of one's own on a server. `deadline` is seconds for each launch."""
+    from kerndex.service.client import Remote
+
+    return Remote(url, backend, token, deadline)
