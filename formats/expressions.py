@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact
@@ -100,12 +100,12 @@ class _Parser:
         self._text = text
         self._tokens = _TOKEN.findall(text)[::-1]
         if len(self._tokens) > MAX_TOKENS:
-            self._refuse(f"it has more than {MAX_TOKENS} tokens")
+            raise self._error(f"it has more than {MAX_TOKENS} tokens")
 
     def whole(self) -> Node:
         tree = self._binary(1)
         if self._peek() == "/":
-            self._refuse("write // to round down, or ceil_div(n, d) to round up")
+            raise self._error("write // to round down, or ceil_div(n, d) to round up")
         self._take("")
         return tree
 
@@ -128,7 +128,7 @@ class _Parser:
         if re.fullmatch(r"[0-9]{1,20}", token):
             return self._literal(int(token))
         if not re.fullmatch(NAME, token):
-            self._refuse(f"expected an integer or a name, found {_spell(token)}")
+            raise self._error(f"expected an integer or a name, found {_spell(token)}")
         return self._call(token) if self._peek() == "(" else token
 
     def _call(self, function: str) -> Node:
@@ -143,19 +143,18 @@ class _Parser:
                 return stride_name(buffer, axis)
             case [left, right] if function in _FUNCTIONS:
                 return self._combine(function, left, right)
-            case _:
-                self._refuse("the functions are ceil_div(a, b), min(a, b), max(a, b) and stride(buffer, axis)")
+        raise self._error("the functions are ceil_div(a, b), min(a, b), max(a, b) and stride(buffer, axis)")
 
     def _combine(self, symbol: str, left: Node, right: Node) -> Node:
         if symbol in _DIVISIONS and right == 0:
-            self._refuse("it divides by zero")
+            raise self._error("it divides by zero")
         if isinstance(left, int) and isinstance(right, int):
             return self._literal(_OPERATIONS[symbol](left, right))
         return (symbol, left, right)
 
     def _literal(self, value: int) -> int:
         if not -(2**63) <= value < 2**64:
-            self._refuse(f"{value} does not fit 64 bits")
+            raise self._error(f"{value} does not fit 64 bits")
         return value
 
     def _peek(self) -> str:
@@ -163,11 +162,11 @@ class _Parser:
 
     def _take(self, token: str) -> None:
         if self._peek() != token:
-            self._refuse(f"expected {_spell(token)}, found {_spell(self._peek())}")
+            raise self._error(f"expected {_spell(token)}, found {_spell(self._peek())}")
         del self._tokens[-1:]
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise InvalidArtifact(f"bad expression {self._text.strip()[:80]!r}: {reason}")
+    def _error(self, reason: str) -> InvalidArtifact:
+        return InvalidArtifact(f"bad expression {self._text.strip()[:80]!r}: {reason}")
 
 
 def _spell(token: str) -> str:

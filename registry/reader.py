@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import msgpack
 
@@ -41,12 +41,13 @@ class Reader(Source):
         if size != expected:
             raise Corrupt(f"{name} is damaged: it has {size} bytes, but was written with {expected}")
         self._mask = (1 << min(bits, 63)) - 1
-        self._table_end = self._table + SLOT_SIZE * (self._mask + 1)
         self._pages = layout.page_count(self.count)
-        if max(self._table_end, self._directory + EXTENT.size * self._pages) > size:
+        if max(self._table + SLOT_SIZE * (self._mask + 1), self._directory + EXTENT.size * self._pages) > size:
             raise self.damaged("its header")
         self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         self.view = memoryview(self._map)
+        self.passed = memoryview(mmap.mmap(-1, self._mask + 1, flags=mmap.MAP_PRIVATE))
+        """For each slot, a bit for each of its first eight variants: its payload has passed, and need not again."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Reader":
@@ -67,13 +68,16 @@ class Reader(Source):
             return None
         tag = checksum(key)
         data = self._map
-        position = self._table + SLOT_SIZE * (tag & self._mask)
-        found, start = _read_slot(data, position)
-        while found != tag and start and (position := position + SLOT_SIZE) < self._table_end:
-            found, start = _read_slot(data, position)
+        slot = tag & self._mask
+        found, start = _read_slot(data, self._table + SLOT_SIZE * slot)
+        while found != tag and start and slot < self._mask:
+            slot += 1
+            found, start = _read_slot(data, self._table + SLOT_SIZE * slot)
         end = start + len(key)
         if data[start:end] == key and arch is None:
-            return StoredArtifact(self, tag, end, 0)
+            artifact = StoredArtifact()
+            artifact.place = self, tag, slot, end, 0
+            return artifact
         return super().find(target, version, format, arch)
 
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
@@ -113,15 +117,16 @@ class Reader(Source):
         key = layout.key_bytes(Key(target, self._latest(target) if version is None else version, format))
         tag = checksum(key)
         for step in range(self._mask + 1):
-            found, start = self._slot((tag + step) & self._mask)
+            found, start = self._slot(slot := (tag + step) & self._mask)
             if not start:
                 return []
             if found != tag:
                 continue
             stored = self._map[start : self._map.find(b"\0", start, start + 512) + 1]
             if stored == key:
-                records = self.records(tag, start + len(key))
-                return [StoredArtifact(self, tag, start + len(key), index) for index in range(len(records))]
+                entry = start + len(key)
+                records = enumerate(self.records(tag, entry))
+                return [StoredArtifact.of(record, (self, tag, slot, entry, index)) for index, record in records]
             if checksum(stored) != tag:
                 raise self.damaged(f"the key {key[:-1].decode()}")
         raise self.damaged("the index")
@@ -169,29 +174,32 @@ class Reader(Source):
 
 
 class StoredArtifact(KernelCallArtifact):
-    _payload: memoryview | None = None
+    """It has no `__init__`, since a call of one would be a tenth of a look-up."""
 
-    def __init__(self, reader: Reader, tag: int, entry: int, index: int) -> None:
-        self._reader = reader
-        self._tag = tag
-        self._entry = entry
-        self._index = index
+    place: tuple[Reader, int, int, int, int]
+    """Its reader, its key's tag and slot, the offset of its entry, and its number among the key's variants."""
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any], place: tuple[Reader, int, int, int, int]) -> Self:
+        artifact = cls()
+        vars(artifact).update(record=record, place=place)
+        return artifact
 
     @cached_property
     def record(self) -> Mapping[str, Any]:
-        return self._reader.records(self._tag, self._entry)[self._index]
+        reader, tag, _, entry, index = self.place
+        return reader.records(tag, entry)[index]
 
     @property
     def payload(self) -> memoryview:
-        if self._payload is not None:
-            return self._payload
-        view, index = self._reader.view, self._index
+        reader, tag, slot, entry, index = self.place
         try:
-            offset, size, check = _read_extent(view, self._entry + _ENTRY_SIZE + _EXTENT_SIZE * index)
+            offset, size, check = _read_extent(reader.view, entry + _ENTRY_SIZE + _EXTENT_SIZE * index)
         except struct.error:
-            raise self._reader.damaged(f"the record at byte {self._entry}") from None
-        payload = view[offset : offset + size]
-        if checksum(payload, self._tag ^ index) != check:
-            raise self._reader.damaged(f"the payload of {self.key} for {self.arch}")
-        self._payload = payload
+            raise reader.damaged(f"the record at byte {entry}") from None
+        payload = reader.view[offset : offset + size]
+        if not reader.passed[slot] >> index & 1:
+            if checksum(payload, tag ^ index) != check:
+                raise reader.damaged(f"the payload of {self.key} for {self.arch}")
+            reader.passed[slot] |= 1 << index & 0xFF
         return payload

@@ -16,7 +16,6 @@ _RANGE = re.compile(rb"bytes=([0-9]{0,20})-([0-9]{0,20})")
 class Downloads:
     def __init__(self, source: Source, private: bool) -> None:
         self._source, self._audience = source, b"private" if private else b"public"
-        # The server's snapshot cannot change, so a payload that has passed its checksum need not pass again.
         self._whole = lru_cache(maxsize=4096)(self._find)
 
     def answer(self, path: str, query: bytes, headers: Mapping[bytes, bytes]) -> Answer:

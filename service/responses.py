@@ -1,5 +1,6 @@
 """Responses as plain values, for the parts of the server that answer without FastAPI."""
 
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -15,10 +16,10 @@ class Answer(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     body: bytes | memoryview = b""
 
-    def head(self) -> bytes:
-        """The status line and the headers, as HTTP/1.1 has them, without the empty line that ends them."""
-        lines = [b"%s: %s\r\n" % header for header in self.headers]
-        return b"".join([_STATUS_LINES[self.status], *lines])
+    def whole(self, more: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
+        """As HTTP/1.1 has it, with `more` headers."""
+        lines = b"\r\n".join(map(b": ".join, [*self.headers, *more]))
+        return b"".join([_STATUS_LINES[self.status], lines, b"\r\n\r\n", self.body])
 
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}

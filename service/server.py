@@ -33,13 +33,15 @@ def serve(path: Path, host: str, port: int, workers: int | None, announce: Calla
     from kerndex.service.app import create_app
     from kerndex.service.downloads import Downloads
     from kerndex.service.front import Front
+    from kerndex.service.shortcut import Shortcut
     from kerndex.service.upgrade import Upgrade
 
     guard = Guard(token)
+    front = Front(create_app(source, supervisor), guard, Downloads(source, private=bool(token)))
     config = uvicorn.Config(
-        Front(create_app(source, supervisor), guard, Downloads(source, private=bool(token))),
+        front,
         loop="uvloop",
-        http="httptools",
+        http=cast(Any, partial(Shortcut, front)),
         ws=cast(Any, partial(Upgrade, supervisor, guard)),
         lifespan="on",
         log_level="warning",

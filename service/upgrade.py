@@ -77,4 +77,4 @@ class Upgrade(asyncio.Protocol):
 def _write(client: socket.socket, answer: Answer) -> None:
     # It fits the buffer of a socket that has sent nothing yet. A client that has left is noticed later.
     with contextlib.suppress(OSError):
-        client.send(b"".join([answer.head(), b"\r\n", answer.body]))
+        client.send(answer.whole())

@@ -1,0 +1,1 @@
+"""kerndex beside its peers. Run `python -m benchmarks` from the checkout."""

@@ -1,0 +1,95 @@
+"""Small local CUDA launches on torch tensors, beside Triton, CuPy and C++."""
+
+import ctypes
+import subprocess
+
+import cupy
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+import kerndex
+from benchmarks.harness import EXAMPLES, ROOT, SMALL, Missing, Row, build_examples, check, race, repeating, saxpy_arrays, serving
+from kerndex.registry.toolchain import find_nvcc
+
+# Fewer than the driver's queue holds, so that this times the calls and not the GPU.
+CALLS, ROUNDS = 500, 201
+
+
+@triton.jit
+def triton_saxpy(x, y, n, a, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + i, tl.load(y + i, i < n) + a * tl.load(x + i, i < n), i < n)
+
+
+def run(folder):
+    if not torch.cuda.is_available():
+        raise Missing("there is no GPU")
+    path = build_examples(folder)
+    here = kerndex.open(path).on("cuda")
+    print(here.device)
+    yield from small(folder, here, kerndex.open(path))
+    yield from others(here, path)
+
+
+def small(folder, here, registry):
+    saxpy = here.kernel("demo.saxpy", 1)
+    source = (ROOT / "benchmarks/cuda_loop.cu", "-o", folder / "loop.so")
+    subprocess.run([find_nvcc(), "-O3", "-shared", "-Xcompiler", "-fPIC", *source, "-lcuda"], check=True)
+    launch_many = ctypes.CDLL(folder / "loop.so").launch_many
+    launch_many.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 2, ctypes.c_uint, ctypes.c_float, ctypes.c_int]
+    image = bytes(registry.find(*saxpy.variant.key, saxpy.variant.arch).payload)
+    raw = cupy.RawKernel((EXAMPLES / "saxpy.cu").read_text(), "saxpy")
+
+    host_x, host_y = saxpy_arrays()
+    x = torch.from_numpy(host_x).cuda()
+    y, bound_y, triton_y, cpp_y, cupy_y = (torch.from_numpy(host_y).cuda() for _ in range(5))
+    again = saxpy.bind(x=x, y=bound_y, a=2.0)
+    cx, cy, n, a = cupy.asarray(x), cupy.asarray(cupy_y), np.uint32(SMALL), np.float32(2)
+
+    def checked(calls):
+        for _ in range(calls):
+            saxpy(x=x, y=y, a=2.0)
+
+    def with_triton(calls):
+        for _ in range(calls):
+            triton_saxpy[(1,)](x, triton_y, SMALL, 2.0, BLOCK=256)
+
+    def with_cupy(calls):
+        for _ in range(calls):
+            raw((1,), (256,), (cx, cy, n, a))
+
+    def with_cpp(calls):
+        assert launch_many(image, x.data_ptr(), cpp_y.data_ptr(), SMALL, 2.0, calls) == 0
+
+    sides = {"checked": checked, "bound": repeating(again), "Triton": with_triton, "CuPy": with_cupy, "C++": with_cpp}
+    times = race(sides, CALLS, ROUNDS, after=torch.cuda.synchronize)
+    for result in (y, bound_y, triton_y, cpp_y, cupy_y):
+        check(result.cpu().numpy(), 2 * host_x * CALLS * (ROUNDS + 1))
+    yield Row("local CUDA call, all checks", times["checked"], "Triton", times["Triton"], at_most=0.5)
+    yield Row("local CUDA call, all checks", times["checked"], "CuPy, unchecked", times["CuPy"], at_most=1.0)
+    yield Row("local CUDA call, bound", times["bound"], "C++", times["C++"], at_most=1.3)
+
+
+def others(here, path):
+    x, y = saxpy_arrays(1 << 22)
+    saxpy, tx, ty = here.kernel("demo.saxpy", 1), torch.from_numpy(x), torch.from_numpy(y.copy())
+
+    def with_torch():
+        ty.copy_(ty.cuda().add_(tx.cuda(), alpha=2))
+
+    times = race({"ours": repeating(lambda: saxpy(x=x, y=y, a=2.0)), "torch": repeating(with_torch)}, 3)
+    check(y, ty.numpy())
+    yield Row("local CUDA call, host arrays, 32 MiB up, 16 back", times["ours"], "torch", times["torch"])
+
+    with serving(path) as (url, _), kerndex.connect(url, backend="cuda") as remote:
+        sides = {}
+        for name, session in (("remote", remote), ("local", here)):
+            kernel, (dx, dy) = session.kernel("demo.saxpy", 1), map(session.put, saxpy_arrays())
+            sides[name] = (kernel.bind(x=dx, y=dy, a=2.0), dy)
+        local = sides["local"][0]
+        calls = {"remote": repeating(sides["remote"][0]), "local": repeating(lambda: (local(), here.synchronize()))}
+        times = race(calls, CALLS)
+        check(sides["remote"][1].numpy(), sides["local"][1].numpy())
+        yield Row("remote CUDA launch, resident buffers", times["remote"], "local launch + wait", times["local"])

@@ -1,0 +1,114 @@
+"""Timing that is fair to both sides, and the servers and registries that the suites share."""
+
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import kerndex
+from kerndex.formats.variant import Variant
+from kerndex.registry.writer import Item, write_registry
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+KERNDEX = [sys.executable, "-m", "kerndex"]
+SMALL = 256
+
+
+class Missing(Exception):
+    """A suite cannot run on this machine."""
+
+
+class Row(NamedTuple):
+    work: str
+    ours: float
+    peer: str = ""
+    theirs: float = 0.0
+    unit: str = "µs"
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def holds(self):
+        ratio = self.ours / self.theirs if self.peer else 0
+        return (self.at_most is None or ratio <= self.at_most) and (self.at_least is None or ratio >= self.at_least)
+
+    def __str__(self):
+        text = f"{self.work:<58} {self.ours:>10,.2f} {self.unit:<4}"
+        if self.peer:
+            text += f" {self.peer:<22} {self.theirs:>10,.2f}  ratio {self.ours / self.theirs:.3f}"
+        if self.at_most or self.at_least:
+            target = f"<= {self.at_most}" if self.at_most else f">= {self.at_least}"
+            text += f", target {target}: {'holds' if self.holds else 'MISSED'}"
+        return text
+
+
+def race(sides, calls, rounds=15, after=None):
+    """Each side's median microseconds a call. Sides take turns, so that a drifting machine favours none.
+
+    A side is a function that makes `calls` calls. The first round warms up; `after` runs off the clock.
+    """
+    times = {name: [] for name in sides}
+    for _ in range(rounds + 1):
+        for name, side in sides.items():
+            started = time.perf_counter()
+            side(calls)
+            times[name].append((time.perf_counter() - started) / calls * 1e6)
+            if after:
+                after()
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def repeating(call):
+    def side(calls):
+        for _ in range(calls):
+            call()
+
+    return side
+
+
+def saxpy_arrays(n=SMALL):
+    """Small whole numbers, so that any count of launches up to a million has an exact result."""
+    return np.random.default_rng(n).integers(1, 4, n).astype(np.float32), np.zeros(n, np.float32)
+
+
+def check(actual, expected):
+    np.testing.assert_array_equal(actual, expected)
+
+
+def build_examples(folder, *formats):
+    kerndex.build(EXAMPLES / "kernels.toml", folder / "demo.kdx", formats=formats)
+    return folder / "demo.kdx"
+
+
+def target(number):
+    return f"bench.kernel{number:07d}"
+
+
+def payload(number, size):
+    return number.to_bytes(8, "little") * (size // 8)
+
+
+def write_many(path, keys, size):
+    fields = {"version": 1, "format": "cuda_ptx", "arch": "sm_80", "entry": "k", "args": ["x: inout f32[n]", "n: u32"]}
+    write_registry(path, (Item(Variant({**fields, "target": target(i)}), [payload(i, size)]) for i in range(keys)))
+    return path
+
+
+@contextmanager
+def running(command):
+    """A server that prints its URL at the end of its first line. Yields that, and the process."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+        try:
+            yield server.stdout.readline().split()[-1], server
+        finally:
+            server.terminate()
+
+
+def serving(registry):
+    return running([*KERNDEX, "serve", registry, "--port", "0"])

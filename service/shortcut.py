@@ -1,0 +1,47 @@
+"""Answers small payload requests as soon as they are parsed, in one write and without a task."""
+
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kerndex.service.front import Front
+
+_LARGEST = 1 << 16
+
+
+class Shortcut(HttpToolsProtocol):
+    """uvicorn's own protocol. Whatever is in any way unusual takes its usual way, to the same `Front`."""
+
+    def __init__(self, front: Front, **from_uvicorn: Any) -> None:
+        super().__init__(**from_uvicorn)
+        self._front, self._answered = front, False
+
+    def on_headers_complete(self) -> None:
+        self._answered = self._answer()
+        if not self._answered:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._answered:
+            super().on_message_complete()
+
+    def _answer(self) -> bool:
+        path, _, query = self.url.partition(b"?")
+        if not path.endswith(b"/payload") or b"%" in path:
+            return False
+        headers, parser = dict(self.headers), self.parser
+        if (
+            parser.get_method() != b"GET"
+            or parser.get_http_version() != "1.1"
+            or not parser.should_keep_alive()
+            or not headers.keys().isdisjoint((b"content-length", b"transfer-encoding", b"upgrade"))
+            or self.flow.write_paused
+            or (self.cycle is not None and not self.cycle.response_complete)
+        ):
+            return False
+        answer = self._front.answer("GET", path.decode("latin-1"), query, headers)
+        if answer is None or len(answer.body) > _LARGEST:
+            return False
+        self.transport.write(answer.whole(self.server_state.default_headers))
+        self.on_response_complete()
+        return True
