@@ -10,7 +10,19 @@ import triton
 import triton.language as tl
 
 import kerndex
-from benchmarks.harness import EXAMPLES, ROOT, SMALL, Missing, Row, build_examples, check, race, repeating, saxpy_arrays, serving
+from benchmarks.harness import (
+    EXAMPLES,
+    ROOT,
+    SMALL,
+    Missing,
+    Row,
+    build_examples,
+    check,
+    race,
+    repeating,
+    saxpy_arrays,
+    serving,
+)
 from kerndex.registry.toolchain import find_nvcc
 
 # Fewer than the driver's queue holds, so that this times the calls and not the GPU.

@@ -3,42 +3,61 @@
 import random
 
 import lmdb
+import msgpack
+from xxhash import xxh3_64_intdigest
 
 import kerndex
 from benchmarks.harness import Row, payload, race, target, write_many
 
-KEYS, CALLS = 200_000, 20_000
+KEYS, CALLS, ROUNDS = 200_000, 12_000, 15
 
 
 def run(folder):
-    for size in (64, 512, 4096):
-        yield from compare(folder, size)
+    for size in (512, 4096):
+        path = write_many(folder / "many.kdx", KEYS, size)
+        with lmdb.open(str(folder / f"{size}.lmdb"), map_size=8 << 30, max_dbs=2, sync=False) as environment:
+            payloads = fill(environment, kerndex.open(path), size)
+            with environment.begin(buffers=True, db=payloads) as transaction:
+                yield from compare(kerndex.open(path), transaction.get, size)
 
 
-def compare(folder, size):
-    registry = kerndex.open(write_many(folder / f"{size}.kdx", KEYS, size))
-    with lmdb.open(str(folder / f"{size}.lmdb"), map_size=4 << 30, sync=False) as environment:
-        with environment.begin(write=True) as transaction:
-            for number in range(KEYS):
-                transaction.put(f"{target(number)}/1/cuda_ptx".encode(), payload(number, size), append=True)
-        environment.sync(True)
-        with environment.begin(buffers=True) as transaction:
-            find, get = registry.find, transaction.get
-            for number in range(KEYS):
-                name = target(number)
-                assert find(name, 1, "cuda_ptx").payload == get(f"{name}/1/cuda_ptx".encode()) == payload(number, size)
+def fill(environment, registry, size):
+    """LMDB at its best: keys appended in order, and payloads in a table of their own, so one `get` gives a view."""
+    records, payloads = environment.open_db(b"records"), environment.open_db(b"payloads")
+    with environment.begin(write=True) as transaction:
+        for number, key in enumerate(registry.keys()):
+            transaction.put(str(key).encode(), msgpack.packb(registry.find(*key).record), db=records, append=True)
+            transaction.put(str(key).encode(), payload(number, size), db=payloads, append=True)
+    environment.sync(True)
+    return payloads
 
-            # Each round has keys of its own, so neither side finds its data in the processor's cache.
-            chooser = random.Random(size)
-            rounds = [[(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(CALLS)] for _ in range(32)]
 
-            def ours(calls):
-                for name, version, format in rounds.pop():
-                    find(name, version, format).payload  # noqa: B018
+def compare(registry, get, size):
+    find, chooser = registry.find, random.Random(size)
 
-            def theirs(calls):
-                for name, version, format in rounds.pop():
-                    get(f"{name}/{version}/{format}".encode())
+    def ours(calls):
+        for name, version, format in rounds.pop():
+            find(name, version, format).payload  # noqa: B018
 
-            times = race({"ours": ours, "theirs": theirs}, CALLS)
-    yield Row(f"find + checked payload of {size} B", times["ours"], "LMDB, unchecked", times["theirs"], at_most=1.0)
+    def theirs(calls):
+        for name, version, format in rounds.pop():
+            get(f"{name}/{version}/{format}".encode())
+
+    def theirs_hashed(calls):
+        for name, version, format in rounds.pop():
+            xxh3_64_intdigest(get(f"{name}/{version}/{format}".encode()))
+
+    # kerndex checks a payload when it is first used. Here, each side meets each key for the first time.
+    keys = [(target(number), 1, "cuda_ptx") for number in chooser.sample(range(KEYS), KEYS)]
+    rounds = [keys[turn * CALLS :][:CALLS] for turn in range(ROUNDS + 1) for _ in range(2)]
+    first = race({"ours": ours, "theirs": theirs_hashed}, CALLS, ROUNDS)
+
+    for number in range(KEYS):
+        name = target(number)
+        assert bytes(find(name, 1, "cuda_ptx").payload) == get(f"{name}/1/cuda_ptx".encode()) == payload(number, size)
+
+    # Every round has keys of its own, so that neither side finds its data in the processor's cache.
+    rounds = [[(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(CALLS)] for _ in range(4 * ROUNDS + 2)]
+    later = race({"ours": ours, "theirs": theirs}, CALLS, 2 * ROUNDS)
+    yield Row(f"find + payload of {size} B", later["ours"], "LMDB", later["theirs"], at_most=1.0)
+    yield Row(f"find + payload of {size} B, first use", first["ours"], "LMDB + xxh3", first["theirs"])

@@ -17,7 +17,9 @@ BATCH = 100
 
 @contextmanager
 def tvm_session(folder):
-    includes = [f"-I{path}" for path in (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())]
+    includes = [
+        f"-I{path}" for path in (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
+    ]
     library = folder / "saxpy.so"
     command = ["c++", "-std=c++17", "-O3", "-shared", "-fPIC", *includes, ROOT / "benchmarks/tvm_saxpy.cc"]
     subprocess.run([*command, tvm_ffi.libinfo.find_libtvm_ffi(), "-o", library], check=True)
@@ -73,5 +75,7 @@ def compare(remote, session, module):
     for result in (dy.numpy(), ty.numpy(), y, their_y, batched_y.numpy()):
         check(result, 2 * x * CALLS * (ROUNDS + 1))
     yield Row("remote launch, resident buffers", times[ours_resident], "TVM RPC", times[tvm_resident], at_most=0.5)
-    yield Row("remote launch, arrays both ways", times[ours_arrays], "TVM RPC, as bytes", times[tvm_arrays], at_most=0.5)
+    yield Row(
+        "remote launch, arrays both ways", times[ours_arrays], "TVM RPC, as bytes", times[tvm_arrays], at_most=0.5
+    )
     yield Row(f"remote launch, in batches of {BATCH}", times[ours_batched], "TVM RPC", times[tvm_resident], at_most=0.1)

@@ -1,8 +1,6 @@
 """The artifact: a variant together with its payload."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 from kerndex.formats.contract import Contract
@@ -10,23 +8,24 @@ from kerndex.formats.errors import about
 from kerndex.formats.fields import field
 from kerndex.formats.geometry import Geometry
 from kerndex.formats.keys import Key
+from kerndex.formats.lazy import lazy
 from kerndex.formats.variant import Variant
 
 
-class KernelCallArtifact(ABC):
+class KernelCallArtifact:
     """One variant of one key. Its record and payload are each read, and checked, when first used."""
 
-    @property
-    @abstractmethod
+    @lazy
     def record(self) -> Mapping[str, Any]:
         """Everything but the payload, as plain data."""
+        raise NotImplementedError
 
-    @property
-    @abstractmethod
+    @lazy
     def payload(self) -> memoryview:
         """The bytes. The view stays valid for as long as it is held."""
+        raise NotImplementedError
 
-    @cached_property
+    @lazy
     def variant(self) -> Variant:
         with about(self.key):
             return Variant(self.record)
@@ -86,12 +85,8 @@ class FetchedArtifact(KernelCallArtifact):
     """An artifact whose record is at hand, and whose payload is elsewhere."""
 
     def __init__(self, record: Mapping[str, Any], fetch: Callable[[KernelCallArtifact], memoryview]) -> None:
-        self._record, self._fetch = record, fetch
+        self.record, self._fetch = record, fetch
 
-    @property
-    def record(self) -> Mapping[str, Any]:
-        return self._record
-
-    @cached_property
+    @lazy
     def payload(self) -> memoryview:
         return self._fetch(self)

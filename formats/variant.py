@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from kerndex.formats.architectures import ANY, CUDA_FORMATS, check_arch
@@ -14,6 +13,7 @@ from kerndex.formats.expressions import UNITS, parse_expression, stride_name
 from kerndex.formats.fields import expect, field, strings
 from kerndex.formats.geometry import Geometry, LaunchRule
 from kerndex.formats.keys import Key
+from kerndex.formats.lazy import lazy
 from kerndex.formats.params import MAX_BYTES, Declared, Leaf, lay_out, leaves, param_data, parse_param
 
 ABIS = ("plain", "grid", "params")
@@ -69,7 +69,7 @@ class Variant:
         """Every machine value of a launch, in order: the leaves of `params`, then the count."""
         return [*leaves(self.params), *([self.count] if self.count else [])]
 
-    @cached_property
+    @lazy
     def names(self) -> frozenset[str]:
         """Every name that a check, the geometry or a computed parameter depends on."""
         computed = (leaf.expression.names for leaf in self.operands if leaf.expression)

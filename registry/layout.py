@@ -10,6 +10,7 @@ MAGIC = b"\x89KDX\r\n\x1a\n"
 VERSION = 1
 PAYLOAD_ALIGNMENT = 64
 KEYS_PER_PAGE = 128
+MAX_KEY = 320
 
 checksum = xxh3_64_intdigest
 
@@ -18,8 +19,8 @@ HEADER = struct.Struct("<8sIIQQQQ8x")
 """Magic, layout version, log2 of the slot count, keys, table offset, directory offset, file size. Sealed."""
 SLOT = struct.Struct("<QQ")
 """Tag and entry offset, both 0 in an empty slot. Sealed with the slot's index."""
-ENTRY = struct.Struct("<IIQ")
-"""After the key: variants, size of their records, checksum of the extents and records that follow."""
+ENTRY = struct.Struct("<QIIQ")
+"""After the key: offset and size of the records, variants, `entry_checksum`. An extent for each variant follows."""
 EXTENT = struct.Struct("<QQQ")
 """Offset, size and checksum: of a payload, or of a page of the key list."""
 
@@ -30,6 +31,15 @@ SLOT_SIZE = SLOT.size + CHECK.size
 def key_bytes(key: Key) -> bytes:
     """The closing NUL makes a comparison of this many bytes a comparison of whole keys."""
     return f"{key}\0".encode()
+
+
+def entry_prefix(key_size: int) -> struct.Struct:
+    """An entry's key, and the offset and size of its first payload: all that a look-up reads."""
+    return struct.Struct(f"<{key_size}s{ENTRY.size}x{EXTENT.format[1:-1]}")
+
+
+def entry_checksum(tag: int, extents: bytes | memoryview, records: bytes | memoryview) -> int:
+    return checksum(records, checksum(extents, tag))
 
 
 def seal(fields: bytes | memoryview, seed: int = 0) -> bytes:

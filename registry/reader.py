@@ -6,7 +6,6 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, BinaryIO, Self
 
@@ -15,12 +14,14 @@ import msgpack
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, Corrupt, Unavailable
 from kerndex.formats.keys import Key, Version
+from kerndex.formats.lazy import lazy
 from kerndex.registry import layout
 from kerndex.registry.files import open_input
 from kerndex.registry.layout import ENTRY, EXTENT, HEADER, HEADER_SIZE, SLOT, SLOT_SIZE, checksum
 from kerndex.registry.source import Source
 
 _read_slot = SLOT.unpack_from
+_read_entry = [layout.entry_prefix(size).unpack_from for size in range(layout.MAX_KEY + 1)]
 _read_extent = EXTENT.unpack_from
 _ENTRY_SIZE, _EXTENT_SIZE = ENTRY.size, EXTENT.size
 
@@ -64,20 +65,24 @@ class Reader(Source):
         # of all that follows. Anything else, `latest` and the other spellings included, goes the careful way.
         try:
             key = f"{target}/{version}/{format}\0".encode()
-        except UnicodeEncodeError:
-            return None
-        tag = checksum(key)
-        data = self._map
-        slot = tag & self._mask
-        found, start = _read_slot(data, self._table + SLOT_SIZE * slot)
-        while found != tag and start and slot < self._mask:
-            slot += 1
-            found, start = _read_slot(data, self._table + SLOT_SIZE * slot)
-        end = start + len(key)
-        if data[start:end] == key and arch is None:
-            artifact = StoredArtifact()
-            artifact.place = self, tag, slot, end, 0
-            return artifact
+            tag = checksum(key)
+            slot = tag & self._mask
+            found, start = _read_slot(self._map, self._table + SLOT_SIZE * slot)
+            while found != tag and start and slot < self._mask:
+                slot += 1
+                found, start = _read_slot(self._map, self._table + SLOT_SIZE * slot)
+            stored, offset, size = _read_entry[len(key)](self._map, start)
+        except (UnicodeEncodeError, IndexError, OverflowError, struct.error):
+            pass
+        else:
+            if stored == key and arch is None:
+                if self.passed[slot] & 1:
+                    artifact: StoredArtifact = _PassedArtifact()
+                    artifact.payload = self.view[offset : offset + size]
+                else:
+                    artifact = StoredArtifact()
+                artifact.place = self, key, slot, start, 0
+                return artifact
         return super().find(target, version, format, arch)
 
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
@@ -122,11 +127,10 @@ class Reader(Source):
                 return []
             if found != tag:
                 continue
-            stored = self._map[start : self._map.find(b"\0", start, start + 512) + 1]
+            stored = self._map[start : self._map.find(b"\0", start, start + layout.MAX_KEY) + 1]
             if stored == key:
-                entry = start + len(key)
-                records = enumerate(self.records(tag, entry))
-                return [StoredArtifact.of(record, (self, tag, slot, entry, index)) for index, record in records]
+                records = enumerate(self.records(key, start))
+                return [StoredArtifact.of(record, (self, key, slot, start, index)) for index, record in records]
             if checksum(stored) != tag:
                 raise self.damaged(f"the key {key[:-1].decode()}")
         raise self.damaged("the index")
@@ -137,17 +141,18 @@ class Reader(Source):
             raise self.damaged(f"index slot {index}")
         return _read_slot(self._map, position)
 
-    def records(self, tag: int, entry: int) -> list[dict[str, Any]]:
+    def records(self, key: bytes, start: int) -> list[dict[str, Any]]:
+        entry = start + len(key)
         try:
-            count, size, check = ENTRY.unpack_from(self._map, entry)
-            body = self.view[entry + ENTRY.size :][: count * EXTENT.size + size]
-            if checksum(body, tag) == check:
-                records: list[dict[str, Any]] = msgpack.unpackb(body[count * EXTENT.size :])
+            offset, size, count, check = ENTRY.unpack_from(self._map, entry)
+            extents, packed = self.view[entry + ENTRY.size :][: count * EXTENT.size], self.view[offset : offset + size]
+            if layout.entry_checksum(checksum(key), extents, packed) == check:
+                records: list[dict[str, Any]] = msgpack.unpackb(packed)
                 if type(records) is list and len(records) == count > 0 and {*map(type, records)} == {dict}:
                     return records
         except (struct.error, ValueError):
             pass
-        raise self.damaged(f"the record at byte {entry}")
+        raise self.damaged(f"the record of {key[:-1].decode()}")
 
     def _keys_after(self, key: Key) -> Iterator[Key]:
         first, position = self._locate(key)
@@ -176,30 +181,36 @@ class Reader(Source):
 class StoredArtifact(KernelCallArtifact):
     """It has no `__init__`, since a call of one would be a tenth of a look-up."""
 
-    place: tuple[Reader, int, int, int, int]
-    """Its reader, its key's tag and slot, the offset of its entry, and its number among the key's variants."""
+    place: tuple[Reader, bytes, int, int, int]
+    """Its reader, its key and slot, the offset of its entry, and its number among the key's variants."""
 
     @classmethod
-    def of(cls, record: Mapping[str, Any], place: tuple[Reader, int, int, int, int]) -> Self:
+    def of(cls, record: Mapping[str, Any], place: tuple[Reader, bytes, int, int, int]) -> Self:
         artifact = cls()
-        vars(artifact).update(record=record, place=place)
+        artifact.place, artifact.record = place, record
         return artifact
 
-    @cached_property
+    @lazy
     def record(self) -> Mapping[str, Any]:
-        reader, tag, _, entry, index = self.place
-        return reader.records(tag, entry)[index]
+        reader, key, _, start, index = self.place
+        return reader.records(key, start)[index]
 
-    @property
+    @lazy
     def payload(self) -> memoryview:
-        reader, tag, slot, entry, index = self.place
+        reader, key, slot, start, index = self.place
         try:
-            offset, size, check = _read_extent(reader.view, entry + _ENTRY_SIZE + _EXTENT_SIZE * index)
+            offset, size, check = _read_extent(reader.view, start + len(key) + _ENTRY_SIZE + _EXTENT_SIZE * index)
         except struct.error:
-            raise reader.damaged(f"the record at byte {entry}") from None
+            raise reader.damaged(f"the record of {key[:-1].decode()}") from None
         payload = reader.view[offset : offset + size]
         if not reader.passed[slot] >> index & 1:
-            if checksum(payload, tag ^ index) != check:
+            if checksum(payload, checksum(key) ^ index) != check:
                 raise reader.damaged(f"the payload of {self.key} for {self.arch}")
             reader.passed[slot] |= 1 << index & 0xFF
         return payload
+
+
+class _PassedArtifact(StoredArtifact):
+    """Its payload is set from the start, and a slot is quicker than an attribute that hides a descriptor."""
+
+    __slots__ = ("payload", "place")

@@ -65,7 +65,7 @@ class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._payloads: dict[bytes, int] = {}
-        self._entries: dict[bytes, int] = {}
+        self._entries: dict[bytes, bytes] = {}
         file.write(bytes(HEADER_SIZE))
 
     def add(self, key: Key, items: Iterable[Item]) -> None:
@@ -77,9 +77,9 @@ class _Writer:
             extents += EXTENT.pack(offset, size, check)
             records.append({**item.variant.to_data(), "sha256": digest.hex(), "size": size})
         packed = msgpack.packb(records)
-        self._entries[name] = self._file.tell()
-        self._file.write(name + ENTRY.pack(len(records), len(packed), checksum(extents + packed, tag)))
-        self._file.write(extents + packed)
+        check = layout.entry_checksum(tag, extents, packed)
+        self._entries[name] = ENTRY.pack(self._file.tell(), len(packed), len(records), check) + extents
+        self._file.write(packed)
 
     def finish(self) -> None:
         bits = (2 * len(self._entries) - 1).bit_length()
@@ -107,15 +107,17 @@ class _Writer:
 
     def _write_table(self, bits: int) -> int:
         mask = (1 << bits) - 1
-        slots: list[bytes | None] = [None] * (mask + 1)
-        for name in self._entries:
+        empty, offset = SLOT.pack(0, 0), self._file.tell()
+        slots = [empty] * (mask + 1)
+        # The entries stand together, away from payloads and records, so that look-ups touch few pages.
+        for name, entry in self._entries.items():
             index = checksum(name) & mask
-            while slots[index]:
+            while slots[index] is not empty:
                 index = (index + 1) & mask
-            slots[index] = name
+            slots[index] = SLOT.pack(checksum(name), offset)
+            offset += self._file.write(name + entry)
         start = self._align()
-        for index, held in enumerate(slots):
-            fields = SLOT.pack(checksum(held), self._entries[held]) if held else SLOT.pack(0, 0)
+        for index, fields in enumerate(slots):
             self._file.write(layout.seal(fields, index))
         return start
 
