@@ -116,9 +116,6 @@ class Contract:
                     cause = _cause(arg.shape, values, read_from)
                     raise ArgumentMismatch(f"{name} has shape {given[name]}, but {cause} needs {needed}")
 
-        for name, scalar in self.scalars.items():
-            if name in self.names:
-                scalar.dtype.convert(name, values.get(name))
         self.check_values(values)
         return shapes
 

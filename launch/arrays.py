@@ -86,9 +86,8 @@ class _Torch(Library):
     @staticmethod
     def read(value: Any) -> tuple[int, Hashable]:
         try:
-            if value.is_contiguous():
-                return value.data_ptr(), (value.device, value.dtype, value.shape)
-            return value.data_ptr(), (value.device, value.dtype, value.shape, value.stride(), value.is_neg())
+            strides = value.is_contiguous() or value.stride()
+            return value.data_ptr(), (value.device, value.dtype, value.shape, strides, value.is_neg())
         except RuntimeError:
             return 0, False
 

@@ -68,12 +68,12 @@ def check_call(variant: Variant, values: Sequence[Any], place: Hashable, units: 
             if template_layout is None or _rank(layout) > _rank(template_layout):
                 template, template_layout = position, layout
         elif arg.name in variant.names:
-            integers[arg.name] = value
+            integers[arg.name] = int(arg.dtype.convert(arg.name, value))
 
     shapes = contract.resolve({name: layout.shape for name, layout in layouts.items()}, integers)
     for name, scalar in contract.scalars.items():
         if name in variant.names:
-            scalar.dtype.convert(name, integers.get(name))
+            scalar.dtype.convert(name, integers.get(name))  # One that was inferred may be too big, or missing.
 
     slots = []
     for position, arg in enumerate(contract.args):

@@ -41,6 +41,8 @@ def cuda_command(source: str, format: str, arch: str, flags: tuple[str, ...]) ->
             f"{source} needs nvcc, which was not found. Install the CUDA toolkit or kerndex's nvcc extra, "
             "or leave CUDA out with --format cpu_object"
         )
+    if unsafe := set(source) & set('$`"\\'):
+        raise InvalidArtifact(f"nvcc passes file names through a shell, so {source} must not contain {min(unsafe)}")
     kind = "-ptx" if format == "cuda_ptx" else "-cubin"
     return Command(source, (os.path.abspath(nvcc), kind, f"-arch={arch}", *flags, _operand(source)))
 

@@ -1,0 +1,98 @@
+"""The kernels that the launch tests use, beside those of the examples."""
+
+import tomllib
+
+from support import EXAMPLES, KERNELS
+
+from kerndex.formats.dtypes import DTYPES
+
+CPU = {"format": "cpu_object", "source": str(KERNELS / "probes.c")}
+CUDA = {"format": "cuda_ptx", "source": str(KERNELS / "probes.cu")}
+CPU_ONLY = {"format": "cpu_object", "source": str(KERNELS / "cpu_only.c")}
+SECOND = str(KERNELS / "second.c")
+SCALARS = ["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f32", "f64"]
+SCALE = ["x: in f32[n]", "y: out f32[n]", "n: u32", "a: f32"]
+
+
+def probe(name, args, entry=None, builds=(CPU, CUDA), version=1, **fields):
+    builds = [{**build, "entry": entry or name} for build in builds]
+    return {"target": f"test.{name}", "version": version, "args": args, **fields, "build": builds}
+
+
+def examples():
+    kernels = tomllib.loads((EXAMPLES / "kernels.toml").read_text())["kernel"]
+    for kernel in kernels:
+        for build in kernel["build"]:
+            build["source"] = str(EXAMPLES / build["source"])
+    return kernels
+
+
+PROBES = [
+    probe("scale", SCALE),
+    probe("scale_in_place", SCALE, "scale", in_place=[["x", "y"]]),
+    probe("scale_bounded", SCALE, "scale", bounds={"n": {"min": 4, "max": 16, "multiple_of": 2}}, where=["n != 10"]),
+    probe("scale_static", SCALE[:3], "scale", static=["a: f32 = 0.5"]),
+    probe("keywords", ["self: in f32[n]", "lambda: out f32[n]", "n: u32", "plan: f32"], "scale"),
+    probe("pairs", ["x: in f32[2 * n]", "y: out f32[n]", "n: u32", "a: f32"], "scale"),
+    probe("add_bias", ["x: in f32[n]", "bias: in f32[n]?", "y: out f32[n]", "n: u32"]),
+    probe("min_max", ["x: in i32[n]", "low: out i32[]", "high: out i32[]?", "n: u32"]),
+    probe("count_up", ["total: zeroed u32[1]", "by: u32"]),
+    probe("echo", ["s: out i64[4]", "u: out u64[5]", "f: out f64[2]", *(f"a_{name}: {name}" for name in SCALARS)]),
+    *(
+        probe(
+            f"copy_{name}",
+            [f"x: in {name}[m, n]", f"y: out {name}[m, n]"],
+            "copy_bytes",
+            params=["x", "y", f"u64: m * n * {dtype.size}"],
+        )
+        for name, dtype in DTYPES.items()
+    ),
+    probe(
+        "structs",
+        ["x: in f32[n + 1]", "y: out f32[n]", "n: u32", "by: f32", "shift: f32"],
+        params=["y", ["x", "u8: 1", ["i8: -1", "f64: by"], "u16: n"], ["shift", "i32: 2 * n"]],
+    ),
+    probe("by_reference", ["y: out f32[n]", "n: u32", "a: f32"], params=["&n", "y", "&a"]),
+    probe(
+        "row_sums",
+        ["x: in f32[m, n]", "y: out f32[m]", "seen: out i64[1]"],
+        params=["x", "y", "seen", "i32: m", "i32: n", "i64: stride(x, 0)"],
+    ),
+    probe("address", ["x: in u8[*]", "y: out u64[2]"], align={"x": 64}),
+    probe("write", ["y: out i32[1]"], "write_one"),
+    probe(
+        "write",
+        ["y: out i32[1]"],
+        "write_one",
+        [{**CPU, "source": SECOND}, {**CUDA, "source": SECOND, "flags": ["-x", "cu"]}],
+        2,
+    ),
+    probe("forgetful", ["y: out i32[n]", "n: u32"], params=["y"]),
+    probe("crash", ["y: inout i32[1]", "where: u64"]),
+    probe("spin", ["y: inout i32[1]", "turns: u64"]),
+    probe(
+        "blocks",
+        ["hits: zeroed u32[z, y, x]", "x: u32", "y: u32", "z: u32", "threads: u32"],
+        builds=[{**CPU_ONLY, "abi": "grid"}, CUDA],
+        params=["hits"],
+        grid=["x", "y", "z"],
+        block=["threads"],
+    ),
+    probe(
+        "threads", ["ids: out i64[n]", "n: u32", "microseconds: u32"], builds=[{**CPU_ONLY, "abi": "grid"}], grid=["n"]
+    ),
+    probe("packed", SCALE, builds=[{**CPU_ONLY, "abi": "params", "count": "n"}], params=["x", "y", "a"]),
+    probe("leave", ["status: i32"], builds=[CPU_ONLY]),
+    probe("nap", ["y: inout i32[1]", "microseconds: u32"], builds=[CPU_ONLY]),
+    probe("shared_bytes", ["y: zeroed u32[1]", "size: u32"], builds=[CUDA], shared="size"),
+    probe(
+        "cluster_size",
+        ["y: out u32[1]", "n: u32"],
+        builds=[{**CUDA, "arch": "sm_90"}],
+        params=["y"],
+        grid=["n"],
+        cluster=[2],
+    ),
+    probe("wrong_width", ["y: inout i32[1]", "where: u32"], "crash", [CUDA]),
+    probe("needs_more", ["y: out i32[1]"], "write_one", requires={"features": ["telepathy"]}),
+]

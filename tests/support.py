@@ -1,0 +1,130 @@
+"""Manifests, registries, servers and assertions that the tests share."""
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import kerndex
+from kerndex.formats.variant import Variant
+from kerndex.registry.toolchain import find_nvcc
+from kerndex.registry.writer import Item, arrange, write_registry
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES, KERNELS = ROOT / "examples", ROOT / "tests/kernels"
+KERNDEX = [sys.executable, "-m", "kerndex"]
+HAS_GPU = os.path.exists("/dev/nvidiactl")
+
+needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="nvcc is not installed")
+needs_gpu = pytest.mark.skipif(not (HAS_GPU and find_nvcc()), reason="there is no NVIDIA GPU, or no nvcc")
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+@contextmanager
+def refused(code, *phrases):
+    with pytest.raises(kerndex.Error) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value
+    for phrase in phrases:
+        assert phrase in str(caught.value)
+
+
+def eventually(condition, seconds=30):
+    until = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < until, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def write_manifest(path, kernels):
+    def spell(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{name} = {spell(each)}" for name, each in value.items()) + "}"
+        return json.dumps(value, ensure_ascii=False)
+
+    lines = []
+    for kernel in kernels:
+        for header, table in [("kernel", kernel), *(("kernel.build", build) for build in kernel["build"])]:
+            lines += [
+                f"[[{header}]]",
+                *(f"{name} = {spell(value)}" for name, value in table.items() if name != "build"),
+            ]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def variant(**fields):
+    usual = {"target": "k", "version": 1, "format": "cuda_ptx", "arch": "sm_80", "entry": "k", "args": []}
+    return Variant(usual | fields)
+
+
+def write(path, *payloads_and_fields):
+    write_registry(path, arrange(Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields))
+    return kerndex.open(path)
+
+
+def cli(*words, cwd=None, **environment):
+    command = [*KERNDEX, *map(str, words)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=200)
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Server(NamedTuple):
+    url: str
+    process: subprocess.Popen
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+    def request(self, path, body=None, headers=None, method=None):
+        headers = dict(headers or {})
+        if isinstance(body, dict):
+            body, headers = json.dumps(body), {"Content-Type": "application/json", **headers}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=100)
+        try:
+            connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read())
+        finally:
+            connection.close()
+
+    def workers(self, state=None):
+        return [each for each in self.request("/v1/workers").json()["workers"] if state in (None, each["state"])]
+
+
+@contextmanager
+def serving(path, *options, **environment):
+    command = [*KERNDEX, "serve", path, "--port", "0", *options]
+    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process.stdout.readline().split()[-1], process)
+        finally:
+            process.terminate()
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
