@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -32,6 +32,14 @@ class Layout(NamedTuple):
     writable: bool = True
 
 
+class Recogniser(NamedTuple):
+    """A library's own, quicker way to tell that a call's arrays are laid out as some earlier ones were."""
+
+    matches: Callable[..., bool]
+    """Takes all the arrays, which may be anything."""
+    address: Callable[[Any], int]
+
+
 class Library:
     """One kind of array. The base class stands for whatever is not an array."""
 
@@ -58,6 +66,9 @@ class Library:
 
     def watch(self, value: Any) -> Callable[[], int] | None:
         """A function that gives the address anew, if holding the array does not keep that fixed."""
+        return None
+
+    def recogniser(self, values: Sequence[Any]) -> Recogniser | None:
         return None
 
 
@@ -111,6 +122,16 @@ class _Torch(Library):
         address: Callable[[], int] = value.data_ptr
         return address
 
+    def recogniser(self, values: Sequence[Any]) -> Recogniser | None:
+        # The guard that torch.compile puts before compiled code. One call compares type, device, dtype, sizes,
+        # strides and dispatch keys, in half the time that `read` takes. It is private, so it may be absent.
+        torch = sys.modules["torch"]
+        try:
+            guards = torch._C._dynamo.guards.TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        except (AttributeError, TypeError):
+            return None
+        return Recogniser(guards.check, torch.Tensor.data_ptr)
+
 
 class _Cupy(Library):
     name = "CuPy"
@@ -150,13 +171,15 @@ def library_of(kind: type) -> Library:
     return Library()
 
 
-class _Readers(dict[type, Callable[[Any], tuple[int, Hashable]]]):
-    def __missing__(self, kind: type) -> Callable[[Any], tuple[int, Hashable]]:
-        reader = self[kind] = library_of(kind).read
-        return reader
+READERS: dict[type, Callable[[Any], tuple[int, Hashable]]] = {}
+"""`Library.read` for each type that `read` has met."""
 
 
-READERS = _Readers()
+def read(value: Any) -> tuple[int, Hashable]:
+    kind = type(value)
+    if kind not in READERS:
+        READERS[kind] = library_of(kind).read
+    return READERS[kind](value)
 
 
 def layout_of(value: Any) -> Layout:
@@ -164,7 +187,7 @@ def layout_of(value: Any) -> Layout:
 
 
 def address_of(value: Any) -> int:
-    return READERS[type(value)](value)[0]
+    return read(value)[0]
 
 
 def ambient_library() -> Library | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kerndex.formats.choice import Device
 from kerndex.formats.geometry import Geometry, Limits
@@ -13,14 +13,26 @@ Stream = Callable[[], int]
 """Asked at every launch for the stream that the caller is on."""
 
 
+class Frozen(NamedTuple):
+    """A launch of fixed operands, in pieces that a bound call strings together with no Python between them.
+
+    The launch is `start()`, or where there is a stream, `starts.get(stream(), start)()`. It returns nothing,
+    or a status for `recover` to deal with.
+    """
+
+    start: Callable[[], Any]
+    stream: Stream | None = None
+    starts: Mapping[int, Callable[[], Any]] | None = None
+    recover: Callable[[Any], None] | None = None
+
+
 class Launcher(Protocol):
     """An entry with its geometry settled. It takes the variant's operands, from any thread."""
 
     @property
     def launch(self) -> Callable[..., object]: ...
 
-    def freeze(self, operands: Sequence[Any]) -> Callable[[], object]:
-        """A launch of these operands, with as little as possible left to do."""
+    def freeze(self, operands: Sequence[Any]) -> Frozen: ...
 
 
 class Entry(Protocol):

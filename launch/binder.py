@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from itertools import combinations
+from types import SimpleNamespace
 from typing import Any, NoReturn, Protocol, cast, runtime_checkable
 
 from kerndex.formats.arguments import ScalarArg
@@ -14,7 +15,7 @@ from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.batches import Batches
 from kerndex.launch.call import Call, check_call, check_overlap, may_coincide, misaligned
-from kerndex.launch.dispatch import Dispatch
+from kerndex.launch.dispatch import Dispatch, bound_call
 from kerndex.launch.plan import Operand, Plan
 
 MAX_PLANS = 1024
@@ -55,13 +56,7 @@ class Executor(Protocol):
 
 def make_kernel(executor: Executor, batches: Batches) -> Kernel:
     variant = executor.variant
-    scope = {
-        "binder": Binder(executor, batches),
-        "readers": arrays.READERS,
-        "batches": batches.open,
-        "count": batches.count,
-        "Error": Error,
-    }
+    scope = Binder(executor, batches).scope
     dispatch = Dispatch(variant, executor.operands)
     bind = cache(lambda: dispatch.binder(scope))
     # A plain function, because calling an object with keywords costs a fifth of a launch more.
@@ -81,29 +76,30 @@ class Binder:
     """All that a kernel's unrolled function leaves to ordinary code."""
 
     def __init__(self, executor: Executor, batches: Batches) -> None:
-        self.recent: Plan | None = None
+        self.recent: Plan | SimpleNamespace = SimpleNamespace(key=None, matches=None)
         self._executor, self._batches = executor, batches
         self._contract = executor.variant.contract
         self._plans: dict[Hashable, Plan] = {}
         self._outputs = [position for position, arg in self._contract.buffer_positions if arg.is_written]
 
-    def plan(self, key: Hashable, values: Sequence[Any]) -> Plan:
+    @property
+    def scope(self) -> dict[str, Any]:
+        """The globals of the unrolled functions."""
+        return {
+            "binder": self,
+            "readers": arrays.READERS,
+            "read": arrays.read,
+            "batches": self._batches.open,
+            "count": self._batches.count,
+            "Error": Error,
+        }
+
+    def plan(self, key: tuple[Hashable, ...], values: Sequence[Any]) -> Plan:
+        """`key` has the form of each buffer, then the integers that checks depend on."""
         if (plan := self._plans.get(key)) is None:
-            executor = self._executor
-            call = check_call(executor.variant, values, executor.place, executor.units)
-            plan = executor.prepare(call)
-            spans = {slot.arg.name: slot.high for slot in call.slots}
-            plan.key, plan.spans = key, [spans.get(name, 0) for name in self._contract.buffers]
-            plan.may_coincide = bool(self._contract.in_place) and all(
-                may_coincide(self._contract, first, second)
-                for first, second in combinations(call.slots, 2)
-                if {first.arg.name, second.arg.name} in self._contract.in_place
-            )
-            if not all(slot.given and slot.in_place for slot in call.slots):
-                plan.launch = None
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
-            self._plans[key] = plan
+            plan = self._plans[key] = self._new_plan(key, values)
         self.recent = plan
         return plan
 
@@ -114,26 +110,12 @@ class Binder:
 
     def freeze(self, plan: Plan, values: list[Any], addresses: list[int]) -> BoundCall:
         result = self._complete(plan.call, values, addresses)
-        launch, batches, count = plan.freeze(values, addresses), self._batches.open, self._batches.count
-        watched = [
-            (watch, addresses[slot.position], slot.arg.name)
+        watches = [
+            (watch, addresses[slot.position], slot.position)
             for slot in plan.call.slots
             if (watch := slot.layout.library.watch(values[slot.position]))
         ]
-
-        def again() -> Any:
-            try:
-                for watch, address, name in watched:
-                    if watch() != address:
-                        raise ArgumentMismatch(f"{name} has moved since bind(); bind it again")
-                launch()
-            except Error as error:
-                self.blame(error)
-                raise
-            if batches:
-                count()
-            return result
-
+        again = bound_call(self.scope, plan.freeze(values, addresses), watches, result)
         vars(again).update(geometry=plan.geometry, holds=(plan, values))
         return cast(BoundCall, again)
 
@@ -154,11 +136,34 @@ class Binder:
     def refuse_twice(self, position: int) -> NoReturn:
         raise ArgumentMismatch(f"{self._contract.args[position].name} is given both by position and by name")
 
+    def refuse_moved(self, position: int) -> NoReturn:
+        raise ArgumentMismatch(f"{self._contract.args[position].name} has moved since bind(); bind it again")
+
     def blame(self, error: Error) -> None:
         """Name the kernel and the call, unless a worker has: its error may be that of an earlier call."""
         if not error.is_remote:
             error.within(self._executor.variant.key.name)
             error.index = self._batches.position()
+
+    def _new_plan(self, key: tuple[Hashable, ...], values: Sequence[Any]) -> Plan:
+        executor, contract = self._executor, self._contract
+        call = check_call(executor.variant, values, executor.place, executor.units)
+        plan = executor.prepare(call)
+        spans = {slot.arg.name: slot.high for slot in call.slots}
+        plan.key, plan.matches = key, None
+        plan.spans = tuple([spans.get(name, 0) for name in contract.buffers])
+        plan.may_coincide = bool(contract.in_place) and all(
+            may_coincide(contract, first, second)
+            for first, second in combinations(call.slots, 2)
+            if {first.arg.name, second.arg.name} in contract.in_place
+        )
+        if not all(slot.given and slot.in_place for slot in call.slots):
+            plan.launch = None
+        libraries = {slot.layout.library for slot in call.slots}
+        given = [values[slot.position] for slot in call.slots if slot.given]
+        if len(libraries) == 1 and len(given) == len(contract.buffers) and (known := libraries.pop().recogniser(given)):
+            plan.matches, plan.address = known
+        return plan
 
     def _complete(self, call: Call, values: list[Any], addresses: list[int]) -> Any:
         """Allocate the omitted outputs and check the addresses. Returns what the call returns."""

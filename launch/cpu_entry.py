@@ -11,7 +11,7 @@ from kerndex.formats.errors import LimitExceeded
 from kerndex.formats.geometry import Geometry, Limits
 from kerndex.formats.params import Param
 from kerndex.formats.variant import Variant
-from kerndex.launch.backend import Launcher, Stream
+from kerndex.launch.backend import Frozen, Launcher, Stream
 from kerndex.launch.cpu_grid import GridRunner
 from kerndex.launch.frames import make_frame
 
@@ -32,7 +32,10 @@ _C_TYPES: dict[str, Any] = {
 
 class _Launcher(NamedTuple):
     launch: Callable[..., object]
-    freeze: Callable[[Sequence[Any]], Callable[[], object]]
+    fix: Callable[[Sequence[Any]], Callable[[], None]]
+
+    def freeze(self, operands: Sequence[Any]) -> Frozen:
+        return Frozen(self.fix(operands))
 
 
 class CpuEntry:
@@ -50,9 +53,9 @@ class CpuEntry:
 
     def launcher(self, geometry: Geometry, stream: Stream) -> Launcher:
         if self._variant.abi == "params":
-            return _Launcher(lambda *operands: self._freeze_params(operands)(), self._freeze_params)
+            return _Launcher(lambda *operands: self._fix_params(operands)(), self._fix_params)
         if self._variant.abi == "plain":
-            return _Launcher(self._with_structs if self._has_structs else self._typed, self._freeze_plain)
+            return _Launcher(self._with_structs if self._has_structs else self._typed, self._fix_plain)
         if (blocks := math.prod(geometry.grid)) >= 2**64:
             raise LimitExceeded(f"the grid has {blocks} blocks, but the CPU allows {2**64 - 1}")
         run = GridRunner(geometry, self._units).run
@@ -66,10 +69,10 @@ class CpuEntry:
     def _with_structs(self, *operands: Any) -> None:
         self._typed(*self._structured(operands))
 
-    def _freeze_plain(self, operands: Sequence[Any]) -> Callable[[], object]:
+    def _fix_plain(self, operands: Sequence[Any]) -> Callable[[], None]:
         return partial(self._untyped, *self._converted(operands))
 
-    def _freeze_params(self, operands: Sequence[Any]) -> Callable[[], object]:
+    def _fix_params(self, operands: Sequence[Any]) -> Callable[[], None]:
         fill, pointer = make_frame(self._variant.block)
         fill(*operands[:-1])
         launch = partial(self._untyped, pointer, operands[-1])

@@ -1,29 +1,19 @@
 """Runs the blocks of a "grid" entry: on the calling thread if they are quick, over all cores if not."""
 
 import math
-import os
 import struct
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from time import perf_counter
 from typing import Any
 
 from kerndex.formats.geometry import Geometry
+from kerndex.launch.helpers import share_out
 
 _GRID = struct.Struct("<3I3IQQ")
 """kdx_grid, in kerndex.h."""
 _WORTH_A_THREAD = 150e-6
 """Seconds of work. Waking a thread and waiting for it takes about a third of this."""
 _RANGES_PER_THREAD = 4
-
-
-@cache
-def _helpers(units: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(units - 1, thread_name_prefix="kerndex")
-
-
-os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
 class GridRunner:
@@ -57,20 +47,11 @@ class GridRunner:
         if threads < 2:
             return self._timed(entry, values, first, self._blocks)
         step = -(-(self._blocks - first) // (threads * _RANGES_PER_THREAD))
-        starts = iter([*range(first, self._blocks, step)])
 
-        def work() -> float:
-            return sum(self._timed(entry, values, start, min(start + step, self._blocks)) for start in starts)
+        def work(start: int) -> float:
+            return self._timed(entry, values, start, min(start + step, self._blocks))
 
-        helpers = [_helpers(self._units).submit(work) for _ in range(threads - 1)]
-        try:
-            seconds = work()
-        finally:
-            # Even after Ctrl-C, no thread may be left writing to arrays that the caller will drop.
-            list(starts)
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        return seconds + sum(helper.result() for helper in started)
+        return sum(share_out(work, range(first, self._blocks, step), threads))
 
     def _timed(self, entry: Callable[..., object], values: Sequence[Any], first: int, last: int) -> float:
         started = perf_counter()

@@ -1,11 +1,9 @@
 """The CUDA backend, on cuda-python's driver bindings."""
 
 import re
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 
-import numpy as np
 from cuda.bindings import driver
 
 from kerndex.formats.choice import Device
@@ -15,6 +13,7 @@ from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
+from kerndex.launch.cuda_copies import Copier, PinnedMemory
 from kerndex.launch.cuda_driver import Context, check, failure
 from kerndex.launch.cuda_entry import CudaEntry
 
@@ -22,8 +21,6 @@ from kerndex.launch.cuda_entry import CudaEntry
 _FEATURES = {"tensor_cores": 70, "async_copy": 80, "clusters": 90, "tma": 90}
 _SUBGROUP = {"vote": 30, "ballot": 30, "shuffle": 30, "match": 70, "reduce": 80}
 _PORTABLE_CLUSTER = 8
-_CHUNK = 1 << 20
-"""Arrays above this size go through two pinned chunks: one is filled while the other crosses the bus."""
 
 
 def open_backend(index: int) -> Backend:
@@ -40,22 +37,6 @@ class _DeviceMemory:
 
     def release(self, address: int, size: int) -> None:
         self._context.dispose(driver.cuMemFree, address)
-
-
-class _PinnedMemory:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.addresses: set[int] = set()
-
-    def allocate(self, size: int) -> int:
-        with self._context:
-            address = int(check(driver.cuMemHostAlloc(size, 0)))
-        self.addresses.add(address)
-        return address
-
-    def release(self, address: int, size: int) -> None:
-        self.addresses.discard(address)
-        self._context.dispose(driver.cuMemFreeHost, address)
 
 
 class _Cuda:
@@ -79,11 +60,10 @@ class _Cuda:
             shared=context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cluster=_PORTABLE_CLUSTER if "clusters" in self.device.features else 1,
         )
-        self._pinned = _PinnedMemory(context)
+        pinned = PinnedMemory(context)
         self.memory: Allocator = _DeviceMemory(context)
-        self.host_memory: Allocator = self._pinned
-        self._chunks: list[tuple[int, HostArray, object]] = []
-        self._chunk_lock = threading.Lock()
+        self.host_memory: Allocator = pinned
+        self._copier = Copier(context, pinned)
 
     def load(self, payload: memoryview) -> Module:
         return _Module(self._context, payload, self._limits)
@@ -107,37 +87,10 @@ class _Cuda:
         return agreed if streams else ambient
 
     def upload(self, address: int, array: HostArray, stream: int) -> None:
-        if not array.size:
-            return
-        dense = np.ascontiguousarray(array)
-        source = arrays.address_of(dense)
-        with self._context:
-            if dense.nbytes <= _CHUNK or source in self._pinned.addresses:
-                # From pageable memory, the driver has taken its copy by the time that this returns.
-                check(driver.cuMemcpyHtoDAsync(address, source, dense.nbytes, stream))
-                return
-            data = dense.reshape(-1).view(np.uint8)
-            with self._chunk_lock:
-                for start in range(0, data.size, _CHUNK):
-                    piece = data[start : start + _CHUNK]
-                    pinned, chunk, done = self._chunk(start)
-                    chunk[: piece.size] = piece
-                    check(driver.cuMemcpyHtoDAsync(address + start, pinned, piece.size, stream))
-                    check(driver.cuEventRecord(done, stream))
+        self._copier.upload(address, array, stream)
 
     def download(self, array: HostArray, address: int, stream: int) -> None:
-        if not array.size:
-            return
-        dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        destination = arrays.address_of(dense)
-        with self._context:
-            if dense.nbytes <= _CHUNK or destination in self._pinned.addresses:
-                check(driver.cuMemcpyDtoHAsync(destination, address, dense.nbytes, stream))
-                check(driver.cuStreamSynchronize(stream))
-            else:
-                self._download_in_chunks(dense.reshape(-1).view(np.uint8), address, stream)
-        if dense is not array:
-            np.copyto(array, dense)
+        self._copier.download(array, address, stream)
 
     def clear(self, address: int, size: int, stream: int) -> None:
         if size:
@@ -150,27 +103,6 @@ class _Cuda:
 
     def current(self) -> Context:
         return self._context
-
-    def _download_in_chunks(self, data: HostArray, address: int, stream: int) -> None:
-        with self._chunk_lock:
-            for start in range(0, data.size + _CHUNK, _CHUNK):
-                if start < data.size:
-                    pinned, _, done = self._chunk(start)
-                    check(driver.cuMemcpyDtoHAsync(pinned, address + start, min(_CHUNK, data.size - start), stream))
-                    check(driver.cuEventRecord(done, stream))
-                if start:
-                    piece = data[start - _CHUNK : start]
-                    piece[:] = self._chunk(start - _CHUNK)[1][: piece.size]
-
-    def _chunk(self, offset: int) -> tuple[int, HostArray, object]:
-        """The chunk whose turn it is at this offset, once its last transfer is over."""
-        while len(self._chunks) < 2:
-            pinned = self._pinned.allocate(_CHUNK)
-            done = check(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            self._chunks.append((pinned, arrays.view_memory(pinned, np.dtype(np.uint8), (_CHUNK,)), done))
-        chunk = self._chunks[offset // _CHUNK % 2]
-        check(driver.cuEventSynchronize(chunk[2]))
-        return chunk
 
 
 class _Module:

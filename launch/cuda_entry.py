@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from kerndex.formats.errors import InvalidArtifact
 from kerndex.formats.geometry import ONE, Geometry, Limits
 from kerndex.formats.variant import Variant
-from kerndex.launch.backend import Launcher, Stream
+from kerndex.launch.backend import Frozen, Launcher, Stream
 from kerndex.launch.cuda_driver import Context, check, failure
 from kerndex.launch.frames import as_pointer, make_frame
 
@@ -48,10 +48,11 @@ class CudaEntry:
 
 
 class _Frame:
-    """A launch's configuration and parameters. The driver has copied both by the time that it returns."""
+    """A launch's configuration and parameters. The driver has copied both by the time that `start` returns."""
 
     def __init__(self, entry: CudaEntry, geometry: Geometry) -> None:
-        self.fill, self.parameters = make_frame(entry.block)
+        self._context = entry.context
+        self.fill, parameters = make_frame(entry.block)
         config = self._config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
@@ -61,46 +62,53 @@ class _Frame:
             cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
             config.attrs, config.numAttrs = [cluster], 1
-        self.config, self.stream = as_pointer(config.getPtr()), 0
+        self.stream = 0
+        self.start = partial(_launch_function(), as_pointer(config.getPtr()), entry.function, parameters, None)
 
     def move_to(self, stream: int) -> None:
         self._config.hStream = self.stream = stream
 
+    def recover(self, status: int) -> None:
+        if status in _OTHER_CONTEXT:
+            with self._context:
+                status = self.start()
+        if status:
+            raise failure(status)
+
 
 class _CudaLauncher:
-    def __init__(self, entry: CudaEntry, geometry: Geometry, stream: Stream) -> None:
-        self._entry, self._geometry, self._stream = entry, geometry, stream
-        self.launch = self._launching(None)
-
-    def freeze(self, operands: Sequence[Any]) -> Callable[[], object]:
-        return self._launching(operands)
-
-    def _launching(self, fixed: Sequence[Any] | None) -> Callable[..., object]:
-        entry, geometry, current_stream = self._entry, self._geometry, self._stream
-        function, start = entry.function, _launch_function()
-        idle: list[_Frame] = []
+    def __init__(self, entry: CudaEntry, geometry: Geometry, current_stream: Stream) -> None:
+        self._new_frame, self._stream = partial(_Frame, entry, geometry), current_stream
+        new_frame, idle = self._new_frame, list[_Frame]()
 
         def launch(*operands: Any) -> None:
             # A frame is off the list while it is in use, so no two threads ever share one.
             try:
                 frame = idle.pop()
             except IndexError:
-                frame = _Frame(entry, geometry)
-                if fixed:
-                    frame.fill(*fixed)
-            if operands:
-                frame.fill(*operands)
-            if (stream := current_stream()) != frame.stream:
-                frame.move_to(stream)
-            if status := start(frame.config, function, frame.parameters, None):
-                if status in _OTHER_CONTEXT:
-                    with entry.context:
-                        status = start(frame.config, function, frame.parameters, None)
-                if status:
-                    raise failure(status)
+                frame = new_frame()
+            frame.fill(*operands)
+            if current_stream() != frame.stream:
+                frame.move_to(current_stream())
+            if status := frame.start():
+                frame.recover(status)
             idle.append(frame)
 
-        return launch
+        self.launch = launch
+
+    def freeze(self, operands: Sequence[Any]) -> Frozen:
+        # A frame for each stream that the call is made on. None ever changes, so threads may share them.
+        frames: dict[int, _Frame] = {}
+        starts: dict[int, Callable[[], int]] = {}
+
+        def start_on_new_stream() -> int:
+            frame, stream = self._new_frame(), self._stream()
+            frame.fill(*operands)
+            frame.move_to(stream)
+            start = starts[stream] = frames.setdefault(stream, frame).start
+            return start()
+
+        return Frozen(start_on_new_stream, self._stream, starts, lambda status: frames[self._stream()].recover(status))
 
 
 def _check_parameters(function: Any, variant: Variant) -> None:

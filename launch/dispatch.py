@@ -10,12 +10,13 @@ that no check depends on. Whatever fails a quick test goes to the binder, which 
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from kerndex.formats.arguments import BufferArg, ScalarArg
 from kerndex.formats.variant import Variant
+from kerndex.launch.backend import Frozen
 from kerndex.launch.plan import Operand
 
 _F32_MAX = 3.4028234663852886e38
@@ -37,7 +38,7 @@ class Dispatch(NamedTuple):
         return self._function(
             scope,
             f"{_tuple([f's{i}' for i, _ in buffers])} = plan.spans",
-            f"if (launch := plan.launch) and not ({' or '.join(self._doubts()) or 'False'}):",
+            f"if (launch := plan.launch) is not None and not ({' or '.join(self._doubts()) or 'False'}):",
             *([f"    {_tuple(constants)} = plan.constants"] if constants else []),
             f"    launch({', '.join(operands)})",
             f"    result = {', '.join(outputs) or 'None'}",
@@ -56,15 +57,7 @@ class Dispatch(NamedTuple):
         parameters = [*(f"q{i}" for i in positions), "*surplus", *(f"v{i}" for i in positions), "**unknown"]
         if names:
             parameters.insert(len(names), "/")
-        source = [
-            f"def kernel({', '.join(parameters)}):",
-            "    try:",
-            *(f"        {line}" for line in (*self._opening(), *ending)),
-            "    except Error as error:",
-            "        binder.blame(error)",
-            "        raise",
-        ]
-        code = _compile("\n".join(source))
+        code = _compile("\n".join(_define("kernel", parameters, [*self._opening(), *ending])))
         # Locals are reached by number, so renaming them changes only which keywords match. The others get
         # names that no argument can have.
         renamed = {f"v{i}": name for i, name in enumerate(names)}
@@ -76,19 +69,27 @@ class Dispatch(NamedTuple):
     def _opening(self) -> Iterator[str]:
         """Gathers the arguments, and finds their plan."""
         yield "if surplus or unknown: binder.refuse(surplus, unknown)"
-        key, planned = [], self.variant.names
+        integers = []
         for i, arg in enumerate(self.variant.contract.args):
             yield f"if q{i} is not None: v{i} = q{i} if v{i} is None else binder.refuse_twice({i})"
-            if isinstance(arg, BufferArg):
-                yield f"p{i}, f{i} = readers[type(v{i})](v{i})"
-                key.append(f"f{i}")
-            elif arg.name in planned:
+            if isinstance(arg, ScalarArg) and arg.name in self.variant.names:
                 yield f"if v{i} is not None and type(v{i}) is not int: v{i} = binder.convert({i}, v{i})"
-                key.append(f"v{i}")
-            else:
+                integers.append(f"v{i}")
+            elif isinstance(arg, ScalarArg):
                 yield f"if not ({_plainly_fits(arg, f'v{i}')}): v{i} = binder.convert({i}, v{i})"
-        yield f"key = {_tuple(key)}"
-        yield f"if (plan := binder.recent) is None or plan.key != key: plan = binder.plan(key, {self._values()})"
+        buffers = [i for i, _ in self._buffers()]
+        yield "plan = binder.recent"
+        same = [
+            f"matches({', '.join(f'v{i}' for i in buffers)})",
+            *(f"{v} == plan.key[{len(buffers) + n}]" for n, v in enumerate(integers)),
+        ]
+        yield f"if (matches := plan.matches) is not None and {' and '.join(same)}:"
+        yield "    address = plan.address"
+        yield from (f"    p{i} = address(v{i})" for i in buffers)
+        yield "else:"
+        yield from (f"    p{i}, f{i} = readers.get(type(v{i}), read)(v{i})" for i in buffers)
+        yield f"    key = {_tuple([*(f'f{i}' for i in buffers), *integers])}"
+        yield f"    if plan.key != key: plan = binder.plan(key, {self._values()})"
 
     def _doubts(self) -> Iterator[str]:
         """Each is true if an address may be misaligned, or two buffers may overlap."""
@@ -110,6 +111,38 @@ class Dispatch(NamedTuple):
     def _addresses(self) -> str:
         args = enumerate(self.variant.contract.args)
         return f"[{', '.join(f'p{i}' if isinstance(arg, BufferArg) else '0' for i, arg in args)}]"
+
+
+def bound_call(
+    scope: dict[str, Any], frozen: Frozen, watches: Sequence[tuple[Callable[[], int], int, int]], result: Any
+) -> Callable[[], Any]:
+    """Each watch is a function, the address that it must still give, and the position of its argument."""
+    make = FunctionType(_bound_call_maker(len(watches), frozen.stream is not None), scope)
+    again: Callable[[], Any] = make(result, *frozen, *chain.from_iterable(watches))
+    return again
+
+
+@lru_cache(maxsize=256)
+def _bound_call_maker(watches: int, has_stream: bool) -> CodeType:
+    parameters = ["result", *Frozen._fields, *(f"{part}{i}" for i in range(watches) for part in ("watch", "p", "at"))]
+    body = [
+        *(f"if watch{i}() != p{i}: binder.refuse_moved(at{i})" for i in range(watches)),
+        "if status := starts.get(stream(), start)(): recover(status)" if has_stream else "start()",
+        "if batches: count()",
+        "return result",
+    ]
+    return _compile("\n    ".join([f"def make({', '.join(parameters)}):", *_define("again", [], body), "return again"]))
+
+
+def _define(name: str, parameters: list[str], body: list[str]) -> list[str]:
+    return [
+        f"def {name}({', '.join(parameters)}):",
+        "    try:",
+        *(f"        {line}" for line in body),
+        "    except Error as error:",
+        "        binder.blame(error)",
+        "        raise",
+    ]
 
 
 def _plainly_fits(arg: ScalarArg, variable: str) -> str:

@@ -1,6 +1,6 @@
 """Carries out checked calls on a backend: works out the operands, and copies what is not in place."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from kerndex.formats.dtypes import DType
 from kerndex.formats.params import Leaf
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
-from kerndex.launch.backend import Entry
+from kerndex.launch.backend import Entry, Frozen
 from kerndex.launch.buffer import Buffer
 from kerndex.launch.call import Call, Slot
 from kerndex.launch.plan import Operand, Plan
@@ -43,16 +43,14 @@ class LocalExecutor:
 
 
 class _Nothing(Plan):
-    def __init__(self, call: Call) -> None:
-        self.call = call
-
     def run(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
         pass
 
 
 class _LocalPlan(Plan):
     def __init__(self, executor: LocalExecutor, call: Call) -> None:
-        self.call, self._executor, self._backend = call, executor, executor.runtime.backend
+        super().__init__(call)
+        self._executor, self._backend = executor, executor.runtime.backend
         self.geometry = executor.variant.rule.derive(call.integers)
         executor.entry.limits.check(self.geometry)
         libraries = {slot.layout.library for slot in call.slots if slot.layout.place == executor.place}
@@ -98,7 +96,7 @@ class _LocalPlan(Plan):
         for block in blocks:
             block.release(busy=False)
 
-    def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Callable[[], object]:
+    def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Frozen:
         if self._zeroed or self._executor.references or self._to_copy(addresses):
             return super().freeze(values, addresses)
         return self._launcher.freeze(self._operands(values, addresses, self.constants))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from kerndex.formats.geometry import Geometry
+from kerndex.launch.backend import Frozen
 from kerndex.launch.call import Call
 
 
@@ -19,19 +20,25 @@ class Operand(NamedTuple):
 class Plan(ABC):
     call: Call
     geometry: Geometry | None = None
-    constants: Sequence[Any] = ()
-    launch: Callable[..., object] | None = None
+    constants: Sequence[Any]
+    launch: Callable[..., object] | None
     """Takes the operands. None if the call needs more than that, such as copies."""
 
     # The binder fills these in.
-    key: Hashable = None
-    spans: Sequence[int] = ()
-    may_coincide = False
+    key: Hashable
+    matches: Callable[..., bool] | None
+    address: Callable[[Any], int]
+    """The parts of a `Recogniser`."""
+    spans: Sequence[int]
+    may_coincide: bool
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.constants, self.launch = call, (), None
 
     @abstractmethod
     def run(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
         """Launch, with whatever copying and clearing that takes. Both lists go by argument position."""
 
-    def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Callable[[], object]:
+    def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Frozen:
         """`run` on these arguments, to be called many times."""
-        return lambda: self.run(values, addresses)
+        return Frozen(lambda: self.run(values, addresses))

@@ -140,7 +140,8 @@ class _RemoteExecutor:
 
 class _RemotePlan(Plan):
     def __init__(self, remote: Remote, name: str, call: Call) -> None:
-        self.call, self._remote, self._name = call, remote, name
+        super().__init__(call)
+        self._remote, self._name = remote, name
         self.launch = partial(remote.link.launch, name)
         self._travelling = [
             (slot.position, {"shape": slot.layout.shape}, slot.arg.is_read, slot.arg.is_written)

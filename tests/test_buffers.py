@@ -25,7 +25,7 @@ def test_a_buffer_is_read_written_and_sliced(session):
     assert session.put(np.array(2.5)).numpy() == 2.5
 
 
-@pytest.mark.parametrize("size", [1 << 20, (1 << 20) + 1, 3 << 20, 9_999_999])
+@pytest.mark.parametrize("size", [1 << 20, 8 << 20, (8 << 20) + 1, 29_999_999])
 def test_large_buffers_come_back_whole(session, size):
     host = np.random.default_rng(size).integers(0, 256, size, np.uint8)
     assert_array_equal(session.put(host).numpy(), host)
