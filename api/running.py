@@ -55,7 +55,7 @@ def _read(contract: Contract, name: str, text: str) -> Any:
     if text.lstrip().startswith("["):
         with about(name):
             lists = bodies.decode(text.encode(errors="replace"), JSON)
-        return values.read_argument(contract, name, lists)
+        return values.read_argument(contract, name, lists, JSON)
     with about(name), open_input(Path(text).expanduser()) as file:
         try:
             array = np.lib.format.read_array(file)

@@ -12,6 +12,7 @@ import triton.language as tl
 import kerndex
 from benchmarks.harness import (
     EXAMPLES,
+    LARGE,
     ROOT,
     SMALL,
     Missing,
@@ -85,7 +86,7 @@ def small(folder, here, registry):
 
 
 def others(here, path):
-    x, y = saxpy_arrays(1 << 22)
+    x, y = saxpy_arrays(LARGE)
     saxpy, tx, ty = here.kernel("demo.saxpy", 1), torch.from_numpy(x), torch.from_numpy(y.copy())
 
     def with_torch():

@@ -17,7 +17,7 @@ from kerndex.registry.writer import Item, write_registry
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 KERNDEX = [sys.executable, "-m", "kerndex"]
-SMALL = 256
+SMALL, LARGE = 256, 1 << 22
 
 
 class Missing(Exception):

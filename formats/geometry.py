@@ -1,8 +1,8 @@
 """The size of a launch: the rule that derives it, and the limits that a device sets."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, LimitExceeded, about
@@ -48,11 +48,15 @@ class LaunchRule:
         with about("shared"):
             self.parts["shared"] = (parse_expression(data.get("shared", 0)),)
         try:
+            self._fixed = {part: [1, 1, 1] for part in self.parts}
+            self._derived = []
             for part, axes in self.parts.items():
                 for axis, expression in enumerate(axes):
-                    if not expression.names:
-                        _extent(part, axis, expression, {})
-            if not self.names:
+                    if expression.names:
+                        self._derived.append((part, axis, expression))
+                    else:
+                        self._fixed[part][axis] = _extent(part, axis, expression, {})
+            if not self._derived:
                 self.derive({})
         except ArgumentMismatch as error:
             raise InvalidArtifact(str(error)) from None
@@ -66,14 +70,13 @@ class LaunchRule:
         return {**data, "shared": data["shared"][0]}
 
     def derive(self, values: Mapping[str, int]) -> Geometry:
-        grid, block, cluster = (self._extents(part, values) for part in ("grid", "block", "cluster"))
+        extents = {part: axes.copy() for part, axes in self._fixed.items()}
+        for part, axis, expression in self._derived:
+            extents[part][axis] = _extent(part, axis, expression, values)
+        grid, block, cluster, shared = cast("Iterator[Extents]", map(tuple, extents.values()))
         if cluster != ONE and any(blocks % group for blocks, group in zip(grid, cluster, strict=True)):
             raise ArgumentMismatch(f"the grid {grid} is not a multiple of the cluster {cluster}")
-        return Geometry(grid, block, _extent("shared", 0, self.parts["shared"][0], values), cluster)
-
-    def _extents(self, part: str, values: Mapping[str, int]) -> Extents:
-        x, y, z = [*(_extent(part, *axis, values) for axis in enumerate(self.parts[part])), *ONE][:3]
-        return x, y, z
+        return Geometry(grid, block, shared[0], cluster)
 
 
 def _parse_axes(data: Mapping[str, Any], part: str) -> tuple[Expression, ...]:

@@ -156,7 +156,7 @@ class _Cupy(Library):
 NUMPY, TORCH, CUPY = _Numpy(), _Torch(), _Cupy()
 
 
-def library_of(kind: type) -> Library:
+def _recognise(kind: type) -> Library:
     if isinstance(own := getattr(kind, "library", None), Library):
         return own
     # A masked array's memory holds values that are not part of it.
@@ -171,19 +171,24 @@ def library_of(kind: type) -> Library:
     return Library()
 
 
+_LIBRARIES: dict[type, Library] = {}
 READERS: dict[type, Callable[[Any], tuple[int, Hashable]]] = {}
-"""`Library.read` for each type that `read` has met."""
+"""`Library.read` for each type met so far."""
+
+
+def _library_of(value: Any) -> Library:
+    if (kind := type(value)) not in _LIBRARIES:
+        _LIBRARIES[kind] = _recognise(kind)
+        READERS[kind] = _LIBRARIES[kind].read
+    return _LIBRARIES[kind]
 
 
 def read(value: Any) -> tuple[int, Hashable]:
-    kind = type(value)
-    if kind not in READERS:
-        READERS[kind] = library_of(kind).read
-    return READERS[kind](value)
+    return _library_of(value).read(value)
 
 
 def layout_of(value: Any) -> Layout:
-    return library_of(type(value)).layout(value)
+    return _library_of(value).layout(value)
 
 
 def address_of(value: Any) -> int:
@@ -212,6 +217,7 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType | str:
     return BY_LONG_NAME.get(dtype.name, dtype.name) if dtype.isnative else f"big-endian {dtype.name}"
 
 
+@lru_cache(maxsize=256)
 def dense_strides(dtype: DType, shape: Shape) -> Shape:
     return tuple([dtype.size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 

@@ -120,8 +120,6 @@ def _checked_layout(arg: BufferArg, value: Any, place: Hashable) -> Layout:
         raise ArgumentMismatch(f"{arg.name} is on {layout.place}, but the kernel runs on {place}")
     if arg.is_written and not layout.writable:
         raise ArgumentMismatch(f"{arg.name} is read-only, but the kernel writes to it")
-    if arg.is_written and 0 not in layout.shape and _may_repeat(layout, arg.dtype.size):
-        raise ArgumentMismatch(f"{arg.name} has elements that share memory, but the kernel writes to it")
     return layout
 
 
@@ -148,6 +146,8 @@ def _slot(variant: Variant, position: int, arg: BufferArg, layout: Layout, given
         size = arrays.size_of(arg.dtype, layout.shape)
         return Slot(position, arg, layout, given, alignment, layout.place == place, 0, size)
 
+    if arg.is_written and _may_repeat(layout, arg.dtype.size):
+        raise ArgumentMismatch(f"{arg.name} has elements that share memory, but the kernel writes to it")
     reaches = [(extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
     low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
     in_place = layout.place == place and _is_told(variant, arg, layout, dense, alignment)

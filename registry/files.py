@@ -1,10 +1,7 @@
-"""Files that are read in pieces, replaced whole or not at all, or copied out of harm's way."""
+"""Files that are read in pieces, and replaced whole or not at all."""
 
 import contextlib
-import fcntl
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +9,6 @@ from typing import BinaryIO
 from kerndex.formats.errors import NotFound
 
 _CHUNK = 1 << 20
-_FICLONE = 0x40049409
 
 
 def cache_folder(part: str) -> Path:
@@ -63,15 +59,3 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         os.close(folder)
         (path.parent / spare).unlink(missing_ok=True)
-
-
-def snapshot(path: Path) -> BinaryIO:
-    """A private copy without a name. A mapping of the original would kill its reader at `cp new old`."""
-    with open_input(path) as original:
-        # Beside the original, the file system may share the blocks instead of copying them.
-        copy = tempfile.TemporaryFile(dir=path.parent if os.access(path.parent, os.W_OK) else None)  # noqa: SIM115
-        try:
-            fcntl.ioctl(copy, _FICLONE, original.fileno())
-        except OSError:
-            shutil.copyfile(f"/proc/self/fd/{original.fileno()}", f"/proc/self/fd/{copy.fileno()}")
-        return copy

@@ -33,6 +33,11 @@ def key_bytes(key: Key) -> bytes:
     return f"{key}\0".encode()
 
 
+def entry_offsets(table: memoryview) -> memoryview:
+    """The second field of every slot."""
+    return table.cast("Q")[1 :: SLOT_SIZE // 8]
+
+
 def entry_prefix(key_size: int) -> struct.Struct:
     """An entry's key, and the offset and size of its first payload: all that a look-up reads."""
     return struct.Struct(f"<{key_size}s{ENTRY.size}x{EXTENT.format[1:-1]}")

@@ -20,7 +20,6 @@ from kerndex.registry.files import open_input
 from kerndex.registry.layout import ENTRY, EXTENT, HEADER, HEADER_SIZE, SLOT, SLOT_SIZE, checksum
 from kerndex.registry.source import Source
 
-_read_slot = SLOT.unpack_from
 _read_entry = [layout.entry_prefix(size).unpack_from for size in range(layout.MAX_KEY + 1)]
 _read_extent = EXTENT.unpack_from
 _ENTRY_SIZE, _EXTENT_SIZE = ENTRY.size, EXTENT.size
@@ -47,6 +46,7 @@ class Reader(Source):
             raise self.damaged("its header")
         self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         self.view = memoryview(self._map)
+        self._starts = layout.entry_offsets(self.view[self._table :][: SLOT_SIZE * (self._mask + 1)])
         self.passed = memoryview(mmap.mmap(-1, self._mask + 1, flags=mmap.MAP_PRIVATE))
         """For each slot, a bit for each of its first eight variants: its payload has passed, and need not again."""
 
@@ -62,27 +62,23 @@ class Reader(Source):
         self, target: str, version: Version = None, format: str = "cpu_object", arch: str | None = None
     ) -> KernelCallArtifact | None:
         # A hit needs no check of its slots: the whole key is compared, and the key's tag seeds the checksums
-        # of all that follows. Anything else, `latest` and the other spellings included, goes the careful way.
+        # of all that follows. Anything else goes the careful way: absence, `latest`, the table's end.
         try:
             key = f"{target}/{version}/{format}\0".encode()
-            tag = checksum(key)
-            slot = tag & self._mask
-            found, start = _read_slot(self._map, self._table + SLOT_SIZE * slot)
-            while found != tag and start and slot < self._mask:
+            slot = checksum(key) & self._mask
+            while arch is None and (start := self._starts[slot]):
+                stored, offset, size = _read_entry[len(key)](self._map, start)
+                if stored == key:
+                    if self.passed[slot] & 1:
+                        artifact: StoredArtifact = _PassedArtifact()
+                        artifact.payload = self.view[offset : offset + size]
+                    else:
+                        artifact = StoredArtifact()
+                    artifact.place = self, key, slot, start, 0
+                    return artifact
                 slot += 1
-                found, start = _read_slot(self._map, self._table + SLOT_SIZE * slot)
-            stored, offset, size = _read_entry[len(key)](self._map, start)
         except (UnicodeEncodeError, IndexError, OverflowError, struct.error):
             pass
-        else:
-            if stored == key and arch is None:
-                if self.passed[slot] & 1:
-                    artifact: StoredArtifact = _PassedArtifact()
-                    artifact.payload = self.view[offset : offset + size]
-                else:
-                    artifact = StoredArtifact()
-                artifact.place = self, key, slot, start, 0
-                return artifact
         return super().find(target, version, format, arch)
 
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
@@ -139,7 +135,7 @@ class Reader(Source):
         position = self._table + SLOT_SIZE * index
         if not layout.is_sealed(self.view[position : position + SLOT_SIZE], index):
             raise self.damaged(f"index slot {index}")
-        return _read_slot(self._map, position)
+        return SLOT.unpack_from(self._map, position)
 
     def records(self, key: bytes, start: int) -> list[dict[str, Any]]:
         entry = start + len(key)

@@ -1,9 +1,9 @@
 """HTTP bodies, in JSON or msgpack."""
 
-import json
 from typing import Any
 
 import msgpack
+from pydantic_core import from_json, to_json
 
 from kerndex.formats.errors import ArgumentMismatch
 from kerndex.service.wire import JSON, MSGPACK
@@ -16,17 +16,12 @@ def media_type(header: str) -> str | None:
 
 
 def decode(body: bytes | bytearray, kind: str) -> Any:
+    """JSON's numbers are finite, so an infinity that comes out of JSON stands for one that overflowed."""
     try:
-        return msgpack.unpackb(body) if kind == MSGPACK else json.loads(body, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
+        return msgpack.unpackb(body) if kind == MSGPACK else from_json(body, allow_inf_nan=False)
+    except ValueError as error:
         raise ArgumentMismatch(f"the body is not valid {kind}: {error or type(error).__name__}") from None
 
 
 def encode(data: Any, kind: str) -> bytes:
-    return msgpack.packb(data) if kind == MSGPACK else json.dumps(data, separators=(",", ":"), allow_nan=False).encode()
-
-
-def _finite(text: str) -> float:
-    if (number := float(text)) - number:  # Infinity: float() gives it for 1e999 without a word.
-        raise ValueError(f"{text[:40]} does not fit f64")
-    return number
+    return msgpack.packb(data) if kind == MSGPACK else to_json(data)

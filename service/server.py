@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from kerndex.formats.errors import Unauthorized, Unavailable
-from kerndex.registry.files import snapshot
-from kerndex.registry.reader import Reader
+from kerndex.registry.snapshot import open_snapshot
 from kerndex.service.guard import Guard, is_loopback
 from kerndex.service.supervisor import Supervisor
 
@@ -21,8 +20,7 @@ def serve(path: Path, host: str, port: int, workers: int | None, announce: Calla
     token = os.environ.get("KERNDEX_TOKEN", "").strip()
     if not token and not is_loopback(host):
         raise Unauthorized(f"anyone who can reach {host} could run kernels here: set KERNDEX_TOKEN first")
-    with snapshot(path) as copy:
-        source = Reader(copy, str(path))
+    source = open_snapshot(path)
     listener = _listen(host, port)
     supervisor = Supervisor(source, workers)
     announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", source.count)

@@ -1,5 +1,6 @@
 """Arguments and outputs as plain data: nested lists, or a dtype, a shape and bytes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,19 @@ from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
 from kerndex.formats.errors import ArgumentMismatch, about
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
+from kerndex.service.wire import JSON
 
 # JSON has no numbers for these, so they travel as strings.
-_SPECIAL = {"NaN": float("nan"), "Infinity": float("inf"), "-Infinity": float("-inf")}
+_SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def read_argument(contract: Contract, name: str, value: Any) -> Any:
-    """A name that the contract lacks passes through, for the binder to refuse."""
-    if value is None or name not in contract.buffers:
-        return _SPECIAL.get(value, value) if isinstance(value, str) else value
-    arg = contract.buffers[name]
+def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
+    """`value` is from a body of this `kind`. A name that the contract lacks is left for the binder to refuse."""
     with about(name):
-        return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value)
+        if value is None or name not in contract.buffers:
+            return _with_specials([value], kind)[0] if isinstance(value, float | str) else value
+        arg = contract.buffers[name]
+        return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value, kind)
 
 
 def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:
@@ -55,19 +57,25 @@ def _from_bytes(arg: BufferArg, value: dict[str, Any]) -> HostArray:
     return array.copy() if arg.is_written else array
 
 
-def _from_lists(dtype: DType, value: Any) -> HostArray:
+def _with_specials(elements: list[Any], kind: str) -> list[Any]:
+    if kind == JSON and (math.inf in elements or -math.inf in elements):
+        raise ArgumentMismatch("a number does not fit f64")
+    if str not in map(type, elements):
+        return elements
+    return [_SPECIAL.get(each, each) if isinstance(each, str) else each for each in elements]
+
+
+def _from_lists(dtype: DType, value: Any, kind: str) -> HostArray:
     try:
         elements = np.array(value, dtype=object)
     except ValueError:
         raise ArgumentMismatch("its lists are ragged, or nest too deep") from None
-    flat = elements.reshape(-1).tolist()
+    flat = _with_specials(elements.reshape(-1).tolist(), kind)
     is_float = not dtype.is_integer and dtype.name != "bool"
     allowed = {float, int} if is_float else {int} if dtype.is_integer else {bool}
     if not {*map(type, flat)} <= allowed:
-        flat = [_SPECIAL.get(each, each) if isinstance(each, str) else each for each in flat]
-        for each in flat:
-            if type(each) not in allowed:
-                raise ArgumentMismatch("its lists are ragged" if type(each) is list else f"{each!r:.40} is not {dtype}")
+        odd = next(each for each in flat if type(each) not in allowed)
+        raise ArgumentMismatch("its lists are ragged" if type(odd) is list else f"{odd!r:.40} is not {dtype}")
     try:
         exact = np.array(flat, np.float64 if is_float else arrays.numpy_dtype(dtype))
     except OverflowError:

@@ -86,7 +86,7 @@ def _launch(bench: Workbench, body: bytearray, name: str, given: str, wanted: st
     loaded = perf_counter()
     with about(name):
         sent = bodies.decode(body, given).get("args", {})
-        arguments = {key: values.read_argument(kernel.contract, key, value) for key, value in sent.items()}
+        arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
     call = kernel.bind(**arguments)
     bound = perf_counter()
     result = bench.launch(name, call)

@@ -1,19 +1,18 @@
 """Crashes, overruns and hang-ups cost one call and one worker, and nothing else."""
 
 import os
-import shutil
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import eventually, floats, is_alive, refused, serving
+from support import eventually, floats, is_alive, refused, serving, write
 
 import kerndex
+from kerndex.registry.snapshot import IN_BACKGROUND_FROM
 from kerndex.service.channel import Channel
 
 FOR_EVER = 2**63
@@ -134,15 +133,15 @@ def test_a_killed_spare_is_replaced_and_idle_workers_rest(registry_path):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_workers_end_with_their_server(registry_path, how):
     with serving(registry_path) as server, kerndex.connect(server.url, backend="cpu") as remote:
-        write = remote.kernel("test.write")
+        kernel = remote.kernel("test.write")
         pids = [worker["pid"] for worker in server.workers()]
         server.process.send_signal(how)
         server.process.wait(30)
         eventually(lambda: not any(map(is_alive, pids)))
         with pytest.raises((kerndex.Unreachable, kerndex.Overloaded)):
-            write()
+            kernel()
         with refused("unreachable", server.url):
-            write()
+            kernel()
 
 
 def test_a_worker_that_cannot_start_shows_in_readiness(registry_path, tmp_path):
@@ -156,8 +155,10 @@ def test_a_worker_that_cannot_start_shows_in_readiness(registry_path, tmp_path):
         eventually(lambda: server.request("/readyz").status == 200)
 
 
-def test_overwriting_the_file_does_not_reach_a_running_server(registry_path, tmp_path):
-    live = shutil.copy(registry_path, tmp_path)
-    with serving(live) as server:
-        subprocess.run(["cp", "/dev/null", live], check=True)
-        assert kerndex.open(server.url).kernel("test.write", backend="cpu")()[0] == 2
+@pytest.mark.parametrize("size", [1000, 2 * IN_BACKGROUND_FROM])
+def test_overwriting_the_file_does_not_reach_a_running_server(tmp_path, size):
+    payload = np.random.default_rng(size).bytes(size)
+    write(tmp_path / "live.kdx", (payload, {}))
+    with serving(tmp_path / "live.kdx") as server:
+        (tmp_path / "live.kdx").write_bytes(b"")
+        assert server.request("/v1/kernels/k/1/cuda_ptx/payload").body == payload

@@ -144,6 +144,12 @@ def test_json_arrays_are_exact_or_refused(server, dtype, values, phrase):
         assert reply.json()["outputs"] == {"y": values}
 
 
+@pytest.mark.parametrize("args", ['"x": [1e999], "a": 1', '"x": [1], "a": -1e999'])
+def test_a_json_number_past_f64_is_not_taken_for_infinity(server, args):
+    body, headers = f'{{"backend": "cpu", "args": {{{args}}}}}', {"Content-Type": "application/json"}
+    assert_problem(server.request("/v1/kernels/test.scale/1/launch", body, headers), 422, "argument_mismatch", "f64")
+
+
 def test_more_launches_than_workers_wait_their_turn(server):
     def launch(number):
         return server.request(f"{SAXPY}/launch", {"backend": "cpu", "args": {"x": [number], "y": [0], "a": 2}})

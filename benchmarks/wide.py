@@ -1,0 +1,172 @@
+"""Each feature through each interface, on small and large inputs."""
+
+import ctypes
+import http.client
+import json
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+
+import msgpack
+import numpy as np
+
+import kerndex
+from benchmarks.harness import (
+    EXAMPLES,
+    KERNDEX,
+    LARGE,
+    Row,
+    build_examples,
+    check,
+    race,
+    repeating,
+    running,
+    saxpy_arrays,
+    serving,
+)
+
+
+def run(folder):
+    path = build_examples(folder, "cpu_object")
+    yield from local(folder, kerndex.open(path))
+    with serving(path) as (url, _):
+        yield from remote(url)
+        yield from over_http(url)
+        yield from commands(folder, path, url)
+    yield Row("kerndex serve, until /readyz", statistics.median(until_ready(path) for _ in range(5)), unit="ms")
+    yield from builds(folder)
+
+
+def local(folder, registry):
+    (folder / "saxpy.so").write_bytes(registry.find("demo.saxpy").payload)
+    raw, pointer = ctypes.CDLL(folder / "saxpy.so").saxpy, np.ctypeslib.ndpointer(np.float32, 1, flags="C")
+    raw.argtypes, raw.restype = [pointer, pointer, ctypes.c_uint32, ctypes.c_float], None
+    saxpy, (x, y) = registry.kernel("demo.saxpy", backend="cpu"), saxpy_arrays()
+    bound_y, their_y = y.copy(), y.copy()
+    sides = {
+        "checked": lambda: saxpy(x=x, y=y, a=2.0),
+        "bound": saxpy.bind(x=x, y=bound_y, a=2.0),
+        "ctypes": lambda: raw(x, their_y, len(x), 2.0),
+    }
+    times = race({name: repeating(call) for name, call in sides.items()}, 10_000)
+    check(y, their_y)
+    check(bound_y, their_y)
+    yield Row("local CPU call, all checks", times["checked"], "ctypes, ndpointer", times["ctypes"])
+    yield Row("local CPU call, bound", times["bound"], "ctypes, ndpointer", times["ctypes"])
+
+    x, y = saxpy_arrays(4000)
+    pairs = iter([(x[:n], y[:n]) for n in range(1, 4001)])
+    fresh = race({"new": repeating(lambda: saxpy(*next(pairs), a=2.0))}, 250)
+    check(y, 2 * x * np.arange(4000, 0, -1))
+    yield Row("local CPU call, a shape not seen before", fresh["new"])
+    yield Row(
+        "registry.kernel(), module cached",
+        race({"": repeating(lambda: registry.kernel("demo.saxpy", backend="cpu"))}, 50)[""],
+    )
+
+
+def remote(url):
+    x, y = saxpy_arrays(LARGE)
+    with (
+        kerndex.connect(url, backend="cpu") as session,
+        running([sys.executable, "-m", "benchmarks.socket_peer"]) as (port, _),
+        socket.create_connection(("127.0.0.1", int(port))) as bare,
+    ):
+        saxpy, landing = session.kernel("demo.saxpy"), y.copy()
+
+        def bare_exchange():
+            bare.sendall(x)
+            bare.sendall(landing)
+            bare.recv_into(landing, 0, socket.MSG_WAITALL)
+
+        times = race({"ours": repeating(lambda: saxpy(x=x, y=y, a=2.0)), "bare": repeating(bare_exchange)}, 3)
+        check(y, 2 * x * 3 * 16)
+    yield Row("remote launch, 32 MiB up, 16 back", times["ours"] / 1e3, "bare socket", times["bare"] / 1e3, "ms")
+
+    def first_result():
+        time.sleep(0.6)  # For the next spare worker to be ready.
+        started = time.perf_counter()
+        with kerndex.connect(url, backend="cpu") as session:
+            check(session.kernel("demo.sum")(np.ones(3, np.float32)), 3)
+        return (time.perf_counter() - started) * 1e3
+
+    yield Row("connect, load and first launch", statistics.median(first_result() for _ in range(5)), unit="ms")
+
+
+def over_http(url):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"))
+
+    def post(body, kind):
+        connection.request("POST", "/v1/kernels/demo.saxpy/1/launch", body, {"Content-Type": f"application/{kind}"})
+        return connection.getresponse().read()
+
+    for n, calls in ((256, 200), (1 << 20, 1)):
+        x, y = saxpy_arrays(n)
+        lists = {"x": x.tolist(), "y": y.tolist(), "a": 2}
+        raw = {name: {"dtype": "f32", "shape": [n], "data": each.tobytes()} for name, each in (("x", x), ("y", y))}
+        text, packed = (
+            json.dumps({"backend": "cpu", "args": lists}).encode(),
+            msgpack.packb({"backend": "cpu", "args": lists | raw}),
+        )
+        check(json.loads(post(text, "json"))["outputs"]["y"], 2 * x)
+        check(np.frombuffer(msgpack.unpackb(post(packed, "msgpack"))["outputs"]["y"]["data"], np.float32), 2 * x)
+        for kind, body in (("msgpack", packed), ("json", text)):
+            taken = race({"": repeating(lambda body=body, kind=kind: post(body, kind))}, calls, 5)[""]
+            yield Row(f"HTTP launch, n = {n:,}, {kind}", taken / 1e3, unit="ms")
+
+
+def commands(folder, path, url):
+    launch = ["demo.sum", "--backend", "cpu", "x=[1,2]"]
+    for label, words in [
+        ("ls FILE", ["ls", path]),
+        ("ls URL", ["ls", url]),
+        ("run FILE", ["run", path, *launch]),
+        ("run URL", ["run", url, *launch]),
+        ("build, up to date", ["build", EXAMPLES / "kernels.toml", "--format", "cpu", "-o", folder / "again.kdx"]),
+    ]:
+        yield Row(f"kerndex {label}", statistics.median(timed(*words) for _ in range(5)) * 1e3, unit="ms")
+
+
+def timed(*words):
+    started = time.perf_counter()
+    subprocess.run([*KERNDEX, *words], check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def until_ready(path):
+    started = time.perf_counter()
+    with serving(path) as (url, _):
+        connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        while time.perf_counter() < started + 60:
+            connection.request("GET", "/readyz")
+            if json.load(connection.getresponse())["status"] == "ready":
+                return (time.perf_counter() - started) * 1e3
+            time.sleep(0.005)
+    raise TimeoutError("the server did not become ready")
+
+
+def builds(folder):
+    script = "import kerndex, sys; kerndex.build(*sys.argv[1:]); print(open('/proc/self/status').read())"
+    for count, size in ((1000, 4096), (23_000, 187_000)):
+        (project := folder / "project").mkdir()
+        with (project / "kernels.toml").open("w") as manifest:
+            for number in range(count):
+                with (project / f"{number}.ptx").open("wb") as file:
+                    file.write(b".version 8.0\n.target sm_80\n// %d " % number + b"x" * size)
+                manifest.write(
+                    f'[[kernel]]\ntarget = "k{number}"\nversion = 1\nargs = ["x: inout f32[n]", "n: u32"]\n'
+                    f'grid = ["ceil_div(n, 256)"]\n'
+                    f'[[kernel.build]]\nformat = "cuda_ptx"\nfile = "{number}.ptx"\nentry = "k"\n'
+                )
+        path, started = project / "many.kdx", time.perf_counter()
+        status = subprocess.check_output([sys.executable, "-c", script, project / "kernels.toml", path], text=True)
+        label = f"{count:,} kernels, {path.stat().st_size / 1e6:,.0f} MB"
+        yield Row(f"build, {label}", time.perf_counter() - started, unit="s")
+        yield Row(f"build, {label}, peak memory", int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6, unit="MB")
+        yield Row(f"kerndex verify, {label}", timed("verify", path), unit="s")
+        yield Row(f"kerndex ls, {label}", timed("ls", path), unit="s")
+        yield Row(f"kerndex serve, {label}, until /readyz", until_ready(path) / 1e3, unit="s")
+        shutil.rmtree(project)
