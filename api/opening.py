@@ -52,7 +52,7 @@ def open(source: str | os.PathLike[str], *, token: str | None = None) -> Registr
     return Registry(ServedSource(str(source), token))
 
 
-def connect(url: str, *, backend: str, token: str | None = None, deadline: float = 30.0) -> "Remote":
+def connect(url: str, backend: str, *, token: str | None = None, deadline: float = 30.0) -> "Remote":
     """Get a worker of one's own on a server. `deadline` is seconds for each launch."""
     from kerndex.service.client import Remote
 

@@ -12,12 +12,6 @@ from benchmarks.harness import Row, payload, race, target, write_many
 KEYS, CALLS, ROUNDS = 200_000, 12_000, 15
 
 
-class Found:
-    """The least that a `find` on LMDB could return."""
-
-    __slots__ = ("payload",)
-
-
 def run(folder):
     for size in (512, 4096):
         path = write_many(folder / "many.kdx", KEYS, size)
@@ -49,15 +43,6 @@ def compare(registry, get, size):
         for name, version, format in rounds.pop():
             get(f"{name}/{version}/{format}".encode())
 
-    def lmdb_find(name, version, format):
-        found = Found()
-        found.payload = get(f"{name}/{version}/{format}".encode())
-        return found
-
-    def theirs_as_find(calls):
-        for name, version, format in rounds.pop():
-            lmdb_find(name, version, format).payload  # noqa: B018
-
     def theirs_hashed(calls):
         for name, version, format in rounds.pop():
             xxh3_64_intdigest(get(f"{name}/{version}/{format}".encode()))
@@ -72,8 +57,7 @@ def compare(registry, get, size):
         assert bytes(find(name, 1, "cuda_ptx").payload) == get(f"{name}/1/cuda_ptx".encode()) == payload(number, size)
 
     # Every round has keys of its own, so that neither side finds its data in the processor's cache.
-    rounds = [[(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(CALLS)] for _ in range(6 * ROUNDS + 3)]
-    later = race({"ours": ours, "bare": theirs, "find": theirs_as_find}, CALLS, 2 * ROUNDS)
-    yield Row(f"find + payload of {size} B", later["ours"], "LMDB, bare get", later["bare"], at_most=1.0)
-    yield Row(f"find + payload of {size} B", later["ours"], "LMDB, behind a find()", later["find"], at_most=1.0)
+    rounds = [[(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(CALLS)] for _ in range(4 * ROUNDS + 2)]
+    later = race({"ours": ours, "theirs": theirs}, CALLS, 2 * ROUNDS)
+    yield Row(f"find + payload of {size} B", later["ours"], "LMDB", later["theirs"], at_most=1.0)
     yield Row(f"find + payload of {size} B, first use", first["ours"], "LMDB + xxh3", first["theirs"])

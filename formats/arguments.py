@@ -155,6 +155,8 @@ def parse_bounds(data: Mapping[str, Any]) -> Bounds:
     given = bounds.to_data()
     if not given:
         raise InvalidArtifact("it is empty; give min, opt, max or multiple_of")
+    if not all(-(2**63) <= value < 2**64 for value in given.values()):
+        raise InvalidArtifact("a bound must fit 64 bits")
     ordered = [value for value in bounds[:3] if value is not None]
     if ordered != sorted(ordered):
         raise InvalidArtifact(f"it needs min <= opt <= max, but has {given}")

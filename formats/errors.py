@@ -17,7 +17,7 @@ class Error(Exception):
 
     def within(self, subject: object) -> None:
         """Put what the error is about in front of its message."""
-        self.args = (f"{subject}: {self}",)
+        self.args = (f"{subject}: {str(self).removeprefix(f'{subject}: ')}",)
 
     def with_status(self, status: int) -> Self:
         """For the few cases in which HTTP has a more exact status than the code's own."""

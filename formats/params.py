@@ -67,6 +67,8 @@ def _typed(dtype: DType, expression: Expression, declared: Declared) -> Leaf:
         return Leaf("scalar", dtype, text, arg.name)
     if dtype.name == "bool":
         raise InvalidArtifact(f"{text}: an expression gives an integer, not a bool")
+    if not expression.names and dtype.is_integer and not dtype.limits[0] <= expression.evaluate({}) <= dtype.limits[1]:
+        raise InvalidArtifact(f"{text}: it does not fit")
     return Leaf("computed", dtype, text, expression=expression)
 
 

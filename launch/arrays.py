@@ -97,14 +97,15 @@ class _Torch(Library):
     @staticmethod
     def read(value: Any) -> tuple[int, Hashable]:
         try:
-            strides = value.is_contiguous() or value.stride()
-            return value.data_ptr(), (value.device, value.dtype, value.shape, strides, value.is_neg())
+            address, strides = value.data_ptr(), value.is_contiguous() or value.stride()
+            return address, (value.device, value.dtype, value.shape, strides, value.is_neg(), not address)
         except RuntimeError:
             return 0, False
 
     def layout(self, value: Any) -> Layout:
-        if not isinstance(self.read(value)[1], tuple) or value.is_neg():
-            raise ArgumentMismatch("it is a sparse, nested or lazily negated tensor, not plain memory")
+        address, form = self.read(value)
+        if not form or value.is_neg() or (not address and value.numel() and not value.is_meta):
+            raise ArgumentMismatch("it is a sparse, nested, wrapped or lazily negated tensor, not plain memory")
         name = str(value.dtype).removeprefix("torch.")
         strides = tuple(stride * value.element_size() for stride in value.stride())
         place = HOST if value.device.type == HOST else str(value.device)

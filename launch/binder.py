@@ -140,10 +140,11 @@ class Binder:
         raise ArgumentMismatch(f"{self._contract.args[position].name} has moved since bind(); bind it again")
 
     def blame(self, error: Error) -> None:
-        """Name the kernel and the call, unless a worker has: its error may be that of an earlier call."""
-        if not error.is_remote:
+        """Name the kernel and the call. In a batch, a worker's error may be that of an earlier call."""
+        position = self._batches.position()
+        if position is None or not error.is_remote:
             error.within(self._executor.variant.key.name)
-            error.index = self._batches.position()
+            error.index = position
 
     def _new_plan(self, key: tuple[Hashable, ...], values: Sequence[Any]) -> Plan:
         executor, contract = self._executor, self._contract

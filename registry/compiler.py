@@ -62,24 +62,19 @@ class Compiler:
 
     def _compile(self, command: Command, slot: Path, scratch: Path) -> Compiled:
         started = scratch.stat().st_ctime_ns
-        made, rule, linked = scratch / "output", scratch / "output.d", scratch / "linked.d"
+        made, rule = scratch / "output", scratch / "output.d"
         words = [*command.words, "-MD", "-MF", str(rule), "-o", str(made)]
         if "-shared" in words:
-            words += ["-Xlinker", f"--dependency-file={linked}"]
-        result = subprocess.run(
-            words,
-            cwd=self._folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
-        messages = result.stdout.rstrip()
+            words.append("-Wl,--trace")
+        result = subprocess.run(words, cwd=self._folder, stdin=subprocess.DEVNULL, capture_output=True)
+        messages = result.stderr.decode(errors="replace").rstrip()
         if result.returncode or not made.exists():
             raise InvalidArtifact(f"{command.source} did not compile:\n$ {shlex.join(command.words)}\n{messages}")
 
-        # The linker also lists the compiler's temporary objects, which are gone by now.
-        libraries = [name for name in _linked(linked) if (self._folder / name).exists()]
+        # The linker names each input, as `path`, `path(member)` or `-lname (path)`. Some were temporary.
+        lines = os.fsdecode(result.stdout).splitlines()
+        mentioned = {name for line in lines for name in (line, *re.split(r"[()]", line))}
+        libraries = [name for name in mentioned if os.path.isfile(self._folder / name)]
         names = {command.source, command.words[0], *_included(rule), *libraries}
         inputs = {name: _digest(self._folder / name) for name in sorted(names)}
         digest = _digest(made)
@@ -107,9 +102,3 @@ def _included(rule: Path) -> list[str]:
     text = os.fsdecode(rule.read_bytes()) if rule.exists() else ""
     words = re.findall(r"(?:\\[ #]|\S)+", text.replace("\\\n", " ").partition(": ")[2])
     return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
-
-
-def _linked(rule: Path) -> list[str]:
-    """The inputs in a linker's make rule, which repeats each as an empty rule on a line of its own."""
-    lines = os.fsdecode(rule.read_bytes()).splitlines() if rule.exists() else []
-    return [line[:-1].replace("\\ ", " ") for line in lines if line.endswith(":")]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, NotFound, Overloaded
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, NotFound, Overloaded, about
 from kerndex.formats.keys import Key
 from kerndex.registry.source import Source
 from kerndex.service import bodies, models, responses
@@ -97,7 +97,8 @@ def _add_launch_routes(app: FastAPI, source: Source, supervisor: Supervisor) -> 
         name = source.artifacts(target, version)[0].key.name
         body, given = await _read_body(request)
         asked, wanted = _parse(models.LaunchRequest, body, given), _wanted(request, given)
-        answer = await supervisor.crew(asked.backend).launch(asked.deadline, [name, given, wanted], body)
+        with about(name):
+            answer = await supervisor.crew(asked.backend).launch(asked.deadline, [name, given, wanted], body)
         return Response(answer, media_type=wanted)
 
     @app.get("/v1/connect", response_class=Response)

@@ -86,7 +86,7 @@ class Crew:
             cause = f"a {self.backend} worker could not start: {error}"
             self.failure = error if isinstance(error, Unavailable) else Overloaded(cause)
             self._retry_at = monotonic() + _RETRY_SECONDS
-            if not self._closed:
+            if not self._closed and self.failure is not error:
                 log.warning("%s", cause)
             if self._spare is task:
                 self._spare = None

@@ -26,7 +26,7 @@ def one():
 def test_a_crash_costs_the_buffers_but_not_the_connection_or_the_neighbours(server, backend):
     with kerndex.connect(server.url, backend=backend) as remote, kerndex.connect(server.url, backend=backend) as other:
         crash, old, theirs = remote.kernel("test.crash"), remote.put(one()), other.put(floats(7))
-        with refused("kernel_crashed", CAUSES[backend]):
+        with refused("kernel_crashed", "test.crash.v1: ", CAUSES[backend]):
             crash(old, 8)
         assert crash(one(), 0) == crash(remote.put(one()), 0).numpy() == 1
         for use in (old.numpy, lambda: crash(old, 0)):

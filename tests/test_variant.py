@@ -60,6 +60,8 @@ def geometry(scalars, **fields):
         ({"params": ["y", "z"]}, "'z' is not an argument"),
         ({"params": ["y", "&x"]}, "is a pointer already"),
         ({"params": ["y", "i32: a"]}, "would be cast"),
+        ({"params": ["y", "u8: 300"]}, "does not fit"),
+        ({"bounds": {"n": {"max": 2**64}}}, "64 bits"),
         ({"params": ["y", []]}, "a struct needs a field"),
         ({"params": ["y", "i64: stride(x, 2)"]}, "stride(x, 2)"),
         ({"params": ["y"] * 513}, "4104 bytes"),
