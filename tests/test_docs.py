@@ -1,0 +1,61 @@
+"""The docs' examples run as written, but for the port, and print what their comments say."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import EXAMPLES, ROOT, cli, needs_nvcc
+
+import kerndex
+from kerndex.registry.toolchain import find_nvcc
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def assert_prints(script, folder):
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True, timeout=100)
+    promised = re.findall(r"print\(.*\)  # ([^;\n]*)", script)
+    assert promised
+    assert set(promised) <= set(output.splitlines())
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_readme(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    commands = blocks("README.md", "sh")[1].replace("8470", port)
+    if not find_nvcc():
+        commands = commands.replace("-o demo.kdx", "-o demo.kdx --format cpu_object")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
+    with (tmp_path / "output").open("w") as output:
+        shell = subprocess.Popen(
+            ["bash", "-ec", commands], cwd=tmp_path, env=environment, stdout=output, process_group=0
+        )
+    try:
+        assert shell.wait(200) == 0
+        assert "y = [12. 14.]" in (tmp_path / "output").read_text()
+        assert (tmp_path / "saxpy.so").read_bytes() == kerndex.open(tmp_path / "demo.kdx").find("demo.saxpy").payload
+        assert_prints(blocks("README.md", "python")[0].replace("8470", port), tmp_path)
+    finally:
+        os.killpg(shell.pid, signal.SIGTERM)
+
+
+def test_the_python_page(tmp_path, registry_path, server):
+    shutil.copy(registry_path, tmp_path / "demo.kdx")
+    assert_prints("".join(blocks("docs/python.md", "python")).replace("8470", str(server.port)), tmp_path)
+
+
+@needs_nvcc
+def test_the_manifest_page(tmp_path):
+    folder = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    (folder / "page.toml").write_text(blocks("docs/manifest.md", "toml")[0])
+    assert "3 variants" in cli("build", "page.toml", cwd=folder).stdout
