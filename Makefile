@@ -6,8 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # With a GPU, add the CUDA bindings; with a GPU and no toolkit, NVIDIA's compiler too.
 comma := ,
 GPU := $(wildcard /dev/nvidiactl /dev/dxg)
-NVCC := $(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc)
-EXTRAS ?= $(if $(GPU),cuda$(if $(NVCC),,$(comma)nvcc))
+TOOLKIT := $(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc)
+EXTRAS ?= $(if $(GPU),cuda$(if $(TOOLKIT),,$(comma)nvcc))
 
 .PHONY: install demo test lint bench clean
 

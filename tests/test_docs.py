@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,8 @@ def test_the_readme(tmp_path):
         assert (tmp_path / "saxpy.so").read_bytes() == kerndex.open(tmp_path / "demo.kdx").find("demo.saxpy").payload
         assert_prints(blocks("README.md", "python")[0].replace("8470", port), tmp_path)
     finally:
-        os.killpg(shell.pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGTERM)
 
 
 def test_the_python_page(tmp_path, registry_path, server):
