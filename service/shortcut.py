@@ -19,6 +19,8 @@ class Shortcut(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._answered = self._answer()
         if not self._answered:
+            # A shortcut earlier in the same read has started the idle timer, which must not cut this one off.
+            self._unset_keepalive_if_required()
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
