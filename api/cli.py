@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that the quick ones start quickly."""
 
 import json
+import signal
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -139,19 +140,26 @@ def run(
         Path | None, typer.Option("--output", "-o", help="A .npz or .npy file; by default the outputs are printed.")
     ] = None,
     here: Annotated[bool, typer.Option("--here", help="With a URL, fetch the kernel and run it here.")] = False,
-    deadline: Annotated[float, typer.Option(help="Seconds that a launch on a server may take.")] = 30.0,
+    deadline: Annotated[
+        float | None, typer.Option(help="Seconds that a launch on a server may take; by default 30.")
+    ] = None,
 ) -> None:
     """Launch a kernel once: in this process from a file, on the server from a URL."""
     from kerndex import running
+    from kerndex.service.wire import DEFAULT_DEADLINE
 
     if output:
         _spare_source(source, output)
-    remote = is_url(source) and not here
-    with (
-        kerndex.connect(source, backend=backend, deadline=deadline)
-        if remote
-        else kerndex.open(source).on(backend) as session
-    ):
+    session: kerndex.Session
+    if is_url(source) and not here:
+        session = kerndex.connect(source, backend, deadline=DEFAULT_DEADLINE if deadline is None else deadline)
+    elif deadline is not None:
+        raise kerndex.ArgumentMismatch("--deadline is for a launch on a server, where a kernel can be stopped")
+    else:
+        session = kerndex.open(source).on(backend)
+    # Python would hold Ctrl-C back until the kernel returns, which it may never do.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with session:
         outputs = running.run(session.kernel(kernel), arguments or ())
     if output:
         running.save(outputs, output)

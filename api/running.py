@@ -14,7 +14,7 @@ from kerndex.launch import arrays
 from kerndex.launch.binder import Kernel
 from kerndex.registry.files import open_input, replacing
 from kerndex.service import bodies, values
-from kerndex.service.wire import JSON
+from kerndex.service.wire import JSON, MSGPACK
 
 
 def run(kernel: Kernel, words: Sequence[str]) -> dict[str, Any]:
@@ -56,6 +56,10 @@ def _read(contract: Contract, name: str, text: str) -> Any:
         with about(name):
             lists = bodies.decode(text.encode(errors="replace"), JSON)
         return values.read_argument(contract, name, lists, JSON)
+    if not isinstance(number := parse_literal(text), str):
+        return values.read_argument(contract, name, number, MSGPACK)
+    if "," in text and not Path(text).exists():
+        raise ArgumentMismatch(f"{name}: there is no file {text}; a list is written [{text}]")
     with about(name), open_input(Path(text).expanduser()) as file:
         try:
             array = np.lib.format.read_array(file)

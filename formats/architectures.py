@@ -9,6 +9,9 @@ ANY = "any"
 X86_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
 CPU_ARCHES = (*X86_LEVELS, "aarch64")
 CUDA_FORMATS = ("cuda_ptx", "cuda_cubin")
+# What a kernel may require of a GPU, and the compute capability that brought each.
+CUDA_FEATURES = {"tensor_cores": 70, "async_copy": 80, "clusters": 90, "tma": 90}
+CUDA_SUBGROUP = {"vote": 30, "ballot": 30, "shuffle": 30, "match": 70, "reduce": 80}
 
 _SM = re.compile(r"sm_([1-9][0-9]?)([0-9])([af]?)")
 

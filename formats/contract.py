@@ -82,6 +82,8 @@ class Contract:
                 raise InvalidArtifact(f"{name} is {self.scalars[name].dtype}, but an integer is needed here")
             if name in self.buffers:
                 raise InvalidArtifact(f"{name} is a buffer, but an integer is needed here")
+            if str(name).startswith("stride("):
+                raise InvalidArtifact(f"{name}: a stride is for params, and needs a buffer declared with that axis")
             if name == UNITS:
                 raise InvalidArtifact(f"{UNITS} depends on the device, so it cannot be used here")
             raise InvalidArtifact(

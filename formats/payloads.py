@@ -19,6 +19,8 @@ _PTX_COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 class CpuObject(NamedTuple):
     family: str
     relocatable: bool
+    is_cxx: bool
+    """Whether it needs the C++ runtime."""
     exports: frozenset[str]
 
 
@@ -28,15 +30,22 @@ def read_cpu_object(stream: BinaryIO) -> CpuObject:
             raise InvalidArtifact(
                 f"it is {elf['e_type']} for {elf['e_machine']}, not an x86-64 or aarch64 object or library"
             )
-        exports = frozenset(
-            symbol.name
-            for section in elf.iter_sections("SHT_DYNSYM")
+        relocatable = elf["e_type"] == "ET_REL"
+        symbols = [
+            symbol
+            for section in elf.iter_sections("SHT_SYMTAB" if relocatable else "SHT_DYNSYM")
             if isinstance(section, SymbolTableSection)
             for symbol in section.iter_symbols()
+        ]
+        needs = [symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"]
+        exports = frozenset(
+            symbol.name
+            for symbol in symbols
             # STT_LOOS is GNU's indirect function, which target_clones makes.
             if symbol["st_shndx"] != "SHN_UNDEF" and symbol["st_info"]["type"] in ("STT_FUNC", "STT_LOOS")
         )
-        return CpuObject(_CPU_FAMILIES[elf["e_machine"]], elf["e_type"] == "ET_REL", exports)
+        is_cxx = any(name.startswith(("_Z", "__cxa_", "__gxx_")) for name in needs)
+        return CpuObject(_CPU_FAMILIES[elf["e_machine"]], relocatable, is_cxx, exports)
 
 
 def read_ptx_arch(stream: BinaryIO) -> str:

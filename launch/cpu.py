@@ -14,6 +14,7 @@ import numpy as np
 
 from kerndex.formats.choice import Device
 from kerndex.formats.errors import InvalidArtifact, LimitExceeded, Unavailable
+from kerndex.formats.symbols import without_unique_symbols
 from kerndex.formats.variant import MAX_ALIGNMENT, Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
@@ -29,7 +30,7 @@ _X86_LEVELS = {
 _OPENMP = (b"libgomp.so.1", b"libomp.so", b"libomp.so.5")
 _HUGE_PAGE = 1 << 21
 
-_libc = ctypes.CDLL(None)
+_libc, _libm = ctypes.CDLL(None), ctypes.CDLL("libm.so.6")
 _libc.aligned_alloc.restype = ctypes.c_void_p
 _loads = itertools.count(1)
 
@@ -99,16 +100,21 @@ class _Library:
     def __init__(self, payload: memoryview, units: int) -> None:
         self._units = units
         with open(os.memfd_create("kerndex"), "wb") as file:
-            file.write(payload)
+            file.write(without_unique_symbols(payload))
             file.flush()
             # The loader knows libraries by path, and would answer a reused descriptor number with the
             # earlier library. So each load spells the folder in a way of its own: its number in "./" and "/".
             detour = f"{next(_loads):b}".replace("1", "./").replace("0", "/")
             path = f"/proc/self/fd/{detour}{file.fileno()}"
+            # A library linked with -ffast-math turns on flush-to-zero as it loads, for all code on this thread.
+            environment = ctypes.create_string_buffer(64)
+            _libm.fegetenv(environment)
             try:
                 self._library = ctypes.CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
             except OSError as error:
                 raise Unavailable(f"does not load: {str(error).replace(path, 'the payload')}") from None
+            finally:
+                _libm.fesetenv(environment)
         # OpenMP's threads outlive a launch, so its runtime must not be unloaded with the last kernel.
         for name in _OPENMP:
             _libc.dlopen(name, os.RTLD_NOW | os.RTLD_NOLOAD | os.RTLD_NODELETE)

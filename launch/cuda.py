@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from cuda.bindings import driver
 
+from kerndex.formats.architectures import CUDA_FEATURES, CUDA_SUBGROUP
 from kerndex.formats.choice import Device
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, Unavailable
 from kerndex.formats.geometry import Limits
@@ -17,9 +18,6 @@ from kerndex.launch.cuda_copies import Copier, PinnedMemory
 from kerndex.launch.cuda_driver import Context, check, failure
 from kerndex.launch.cuda_entry import CudaEntry
 
-# The compute capability that brought each.
-_FEATURES = {"tensor_cores": 70, "async_copy": 80, "clusters": 90, "tma": 90}
-_SUBGROUP = {"vote": 30, "ballot": 30, "shuffle": 30, "match": 70, "reduce": 80}
 _PORTABLE_CLUSTER = 8
 
 
@@ -49,8 +47,8 @@ class _Cuda:
             arch=f"sm_{capability}",
             formats=("cuda_cubin", "cuda_ptx"),
             units=context.attribute("MULTIPROCESSOR_COUNT"),
-            features=frozenset(name for name, since in _FEATURES.items() if capability >= since),
-            subgroup=frozenset(name for name, since in _SUBGROUP.items() if capability >= since),
+            features=frozenset(name for name, since in CUDA_FEATURES.items() if capability >= since),
+            subgroup=frozenset(name for name, since in CUDA_SUBGROUP.items() if capability >= since),
         )
         grid, block = ([context.attribute(f"MAX_{part}_DIM_{axis}") for axis in "XYZ"] for part in ("GRID", "BLOCK"))
         self._limits = Limits(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerndex.formats import payloads
-from kerndex.formats.architectures import ANY, CUDA_FORMATS, cpu_family
+from kerndex.formats.architectures import ANY, CUDA_FEATURES, CUDA_FORMATS, CUDA_SUBGROUP, cpu_family
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, suggest
 from kerndex.formats.keys import parse_format
 from kerndex.formats.variant import Variant
@@ -66,34 +66,50 @@ def _plan(recipe: Recipe, folder: Path) -> _Step:
     format, path = recipe.format, folder / recipe.path
     with about(recipe.label):
         open_input(path).close()
-        arch, needs_compiler = _source_arch(recipe) if recipe.is_source else _file_arch(recipe, path)
-        variant = Variant({**recipe.fields, "arch": arch})
-        if not needs_compiler:
-            if recipe.flags:
-                raise InvalidArtifact(f"flags have no effect on {recipe.path}, which is stored as it is")
-            return _Step(recipe.label, variant, path, None)
-        if format in CUDA_FORMATS:
-            return _Step(recipe.label, variant, path, toolchain.cuda_command(recipe.path, format, arch, recipe.flags))
-        return _Step(recipe.label, variant, path, toolchain.cpu_command(recipe.path, arch, recipe.flags))
+        variant = Variant(
+            {**recipe.fields, "arch": _source_arch(recipe) if recipe.is_source else _file_arch(recipe, path)}
+        )
+        _check_needs(variant)
+        command = None
+        if format == "cpu_object":
+            command = _cpu_command(recipe, path, variant.arch)
+        elif recipe.is_source:
+            command = toolchain.cuda_command(recipe.path, format, variant.arch, recipe.flags)
+        if recipe.flags and not command:
+            raise InvalidArtifact(f"flags have no effect on {recipe.path}, which is stored as it is")
+        return _Step(recipe.label, variant, path, command)
 
 
-def _source_arch(recipe: Recipe) -> tuple[str, bool]:
+def _source_arch(recipe: Recipe) -> str:
     if recipe.format not in ("cpu_object", *CUDA_FORMATS):
         raise InvalidArtifact(f"kerndex does not compile {recipe.format}; name the finished payload as file")
     if not (arch := recipe.arch or toolchain.DEFAULT_ARCHES.get(recipe.format)):
         raise InvalidArtifact('a cubin runs on one GPU generation, so it needs an arch, such as "sm_90"')
-    return arch, True
+    return arch
 
 
-def _file_arch(recipe: Recipe, path: Path) -> tuple[str, bool]:
-    if recipe.format in CUDA_FORMATS:
-        return recipe.arch or _cuda_arch(recipe.format, path), False
-    if recipe.format != "cpu_object":
-        return recipe.arch or ANY, False
-    if recipe.arch is None:
+def _file_arch(recipe: Recipe, path: Path) -> str:
+    if recipe.format == "cpu_object" and recipe.arch is None:
         raise InvalidArtifact(f"{recipe.path} needs an arch: an object does not say which instructions it uses")
+    return recipe.arch or (_cuda_arch(recipe.format, path) if recipe.format in CUDA_FORMATS else ANY)
+
+
+def _check_needs(variant: Variant) -> None:
+    """A misspelt need would build, and then fit no GPU."""
+    if variant.key.format in CUDA_FORMATS:
+        for needs, known in ((variant.features, CUDA_FEATURES), (variant.subgroup, CUDA_SUBGROUP)):
+            if unknown := set(needs) - known.keys():
+                raise InvalidArtifact(f"requires: no GPU has {min(unknown)!r}; {suggest(min(unknown), known)}")
+
+
+def _cpu_command(recipe: Recipe, path: Path, arch: str) -> Command | None:
+    if recipe.is_source:
+        if path.suffix not in toolchain.CPU_SUFFIXES:
+            raise InvalidArtifact(f"source {recipe.path} is not C or C++; name an object or a library as file")
+        return toolchain.cpu_command(recipe.path, arch, recipe.flags, path.suffix in toolchain.CXX_SUFFIXES)
     with open_input(path) as file, about(recipe.path):
-        return recipe.arch, payloads.read_cpu_object(file).relocatable
+        given = payloads.read_cpu_object(file)
+    return toolchain.cpu_command(recipe.path, arch, recipe.flags, given.is_cxx) if given.relocatable else None
 
 
 def _cuda_arch(format: str, path: Path) -> str:

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kerndex.formats.errors import InvalidArtifact
 from kerndex.registry.files import cache_folder, chunks
 from kerndex.registry.toolchain import Command
 
+_RULE = "kerndex-output"
 _ENVIRONMENT = (
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
     *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
@@ -62,8 +64,9 @@ class Compiler:
 
     def _compile(self, command: Command, slot: Path, scratch: Path) -> Compiled:
         started = scratch.stat().st_ctime_ns
-        made, rule = scratch / "output", scratch / "output.d"
-        words = [*command.words, "-MD", "-MF", str(rule), "-o", str(made)]
+        made = scratch / "output"
+        # To a pipe, because the rule of each source among the flags would overwrite a file.
+        words = [*command.words, "-MD", "-MT", _RULE, "-MF", "/dev/stdout", "-o", str(made)]
         if "-shared" in words:
             words.append("-Wl,--trace")
         result = subprocess.run(words, cwd=self._folder, stdin=subprocess.DEVNULL, capture_output=True)
@@ -71,16 +74,14 @@ class Compiler:
         if result.returncode or not made.exists():
             raise InvalidArtifact(f"{command.source} did not compile:\n$ {shlex.join(command.words)}\n{messages}")
 
-        # The linker names each input, as `path`, `path(member)` or `-lname (path)`. Some were temporary.
-        lines = os.fsdecode(result.stdout).splitlines()
-        mentioned = {name for line in lines for name in (line, *re.split(r"[()]", line))}
-        libraries = [name for name in mentioned if os.path.isfile(self._folder / name)]
-        names = {command.source, command.words[0], *_included(rule), *libraries}
-        inputs = {name: _digest(self._folder / name) for name in sorted(names)}
+        needed, possible = _inputs(command, os.fsdecode(result.stdout))
+        needed |= {name for name in possible if os.path.isfile(self._folder / name)}
+        inputs = {name: _digest(self._folder / name) for name in sorted(needed | _shadows(command, needed))}
         digest = _digest(made)
         output = made.replace(slot / f"{digest}.bin")
         # A file that changed while the compiler ran may have been read before the change: trust nothing then.
-        if all(known and (self._folder / name).stat().st_ctime_ns <= started for name, known in inputs.items()):
+        present = needed | {name for name, known in inputs.items() if known}
+        if all(inputs[name] and (self._folder / name).stat().st_ctime_ns <= started for name in present):
             (scratch / "stamp").write_text(json.dumps({"output": digest, "inputs": inputs}))
             (scratch / "stamp").replace(slot / "stamp.json")
         for older in set(slot.glob("*.bin")) - {output}:
@@ -97,8 +98,24 @@ def _digest(path: Path) -> str | None:
     return digest.hexdigest()
 
 
-def _included(rule: Path) -> list[str]:
-    """The prerequisites in a compiler's make rule. It writes none for an object or for PTX."""
-    text = os.fsdecode(rule.read_bytes()) if rule.exists() else ""
-    words = re.findall(r"(?:\\[ #]|\S)+", text.replace("\\\n", " ").partition(": ")[2])
-    return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
+def _inputs(command: Command, report: str) -> tuple[set[str], set[str]]:
+    """The files that the compiler read, by its make rules; and other words that it may have read as files."""
+    needed, possible = {command.source, command.words[0]}, {word.removeprefix("@") for word in command.words}
+    for line in report.replace("\\\n", " ").splitlines():
+        if line.startswith(_RULE):
+            words = re.findall(r"(?:\\[ #]|\S)+", line.partition(":")[2])
+            needed.update(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words)
+        else:
+            # The linker names each input as `path`, `path(member)` or `-lname (path)`. Some were temporary.
+            possible.update([line, *re.split(r"[()]", line)])
+    return needed, possible
+
+
+def _shadows(command: Command, included: set[str]) -> set[str]:
+    """Where a new header would be found before one that was used."""
+    joined = (word + following if word == "-I" else word for word, following in pairwise([*command.words, ""]))
+    folders = {os.path.dirname(command.source), *(word[2:] for word in joined if word.startswith("-I"))}
+    headers = [Path(name) for name in included if Path(name).suffix.startswith((".h", ".cuh", ".inc"))]
+    tails = {header.name for header in headers}
+    tails |= {str(header.relative_to(f)) for header in headers for f in folders if f and header.is_relative_to(f)}
+    return {os.path.join(folder, tail) for folder in folders for tail in tails}

@@ -33,11 +33,11 @@ def chunks(path: Path) -> Iterator[bytes]:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, synced, only if the block ends without an error."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        with path.open("wb") as file:  # Such as /dev/null, which a rename would destroy.
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as file:  # Such as /dev/null, which a rename would destroy.
             yield file
         return
+    path = Path(os.path.realpath(path))
     spare = f".{path.name[:100]}.{os.urandom(6).hex()}"
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:

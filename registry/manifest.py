@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
+from kerndex.formats.contract import Contract
 from kerndex.formats.errors import InvalidArtifact, about, suggest
-from kerndex.formats.keys import FORMATS
+from kerndex.formats.keys import FORMATS, Key
 from kerndex.registry.files import open_input
 
 
@@ -105,6 +106,9 @@ def _recipes(kernel: Kernel) -> Iterator[Recipe]:
     name = f"{kernel.target}.v{kernel.version}"
     if not kernel.build:
         raise InvalidArtifact(f"{name}: it has no [[kernel.build]]")
+    with about(name):
+        Key(kernel.target, kernel.version, FORMATS[0]).check()
+        Contract(common)
     for number, build in enumerate(kernel.build, 1):
         label = f"{name}, build {number}"
         if build.format not in FORMATS:
@@ -144,5 +148,9 @@ def _explain(problem: ErrorDetails, document: dict[str, Any]) -> str:
         return f"{place}unknown key {name!r}; {suggest(steps[-1], known)}"
     if name in ("kernel", "build"):
         return f"{place}write each {name} as a table under [[{'kernel' if name == 'kernel' else 'kernel.build'}]]"
-    expected = "it should be a string or a list of strings" if name == "arch" else problem["msg"].lower()
+    expected = problem["msg"].lower()
+    if name == "arch":
+        expected = "it should be a string or a list of strings"
+    elif problem["type"] == "model_type":
+        expected = f"it should be a table such as {'{ features = [...] }' if name == 'requires' else '{ max = 1024 }'}"
     return f"{place}{name}: {expected}, not {problem['input']!r:.60}"

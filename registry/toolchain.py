@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from kerndex.formats.architectures import cpu_family
+from kerndex.formats.architectures import cpu_family, misfit
 from kerndex.formats.errors import InvalidArtifact, Unavailable
 
 INCLUDE = Path(__file__).parent / "include"
@@ -16,7 +16,14 @@ HOST_FAMILY = platform.machine().replace("x86_64", "x86-64")
 DEFAULT_ARCHES = {"cpu_object": HOST_FAMILY, "cuda_ptx": "sm_75"}
 """The most portable that the compilers offer. A cubin has no default: none is portable."""
 
-_CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".C")
+CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".C")
+CPU_SUFFIXES = (".c", ".s", ".S", *CXX_SUFFIXES)
+
+_LEVEL_FLAGS = {
+    "x86-64-v4": ("-mavx512", "-mamx"),
+    "x86-64-v3": ("-mavx", "-mfma", "-mbmi", "-mf16c", "-mlzcnt", "-mmovbe"),
+    "x86-64-v2": ("-msse3", "-mssse3", "-msse4", "-mpopcnt"),
+}
 
 
 class Command(NamedTuple):
@@ -47,22 +54,21 @@ def cuda_command(source: str, format: str, arch: str, flags: tuple[str, ...]) ->
     return Command(source, (os.path.abspath(nvcc), kind, f"-arch={arch}", *flags, _operand(source)))
 
 
-def cpu_command(source: str, arch: str, flags: tuple[str, ...]) -> Command:
+def cpu_command(source: str, arch: str, flags: tuple[str, ...], is_cxx: bool) -> Command:
     """Compile a source, or take a relocatable object, and link it into a library that needs no compiler."""
-    if chosen := next((flag for flag in flags if flag.startswith(("-march=", "-mcpu="))), None):
-        raise InvalidArtifact(f"flags: {chosen} would contradict the recorded architecture; set arch instead")
-    is_cxx = source.endswith(_CXX_SUFFIXES)
+    for flag in flags:
+        if flag.startswith(("-march=", "-mcpu=")):
+            raise InvalidArtifact(f"flags: {flag} would contradict the recorded architecture; set arch instead")
+        level = next((level for level, prefixes in _LEVEL_FLAGS.items() if flag.startswith(prefixes)), None)
+        if level and misfit("cpu_object", level, arch):
+            raise InvalidArtifact(f'flags: {flag} uses instructions that {arch} lacks; set arch = "{level}"')
     words = [
         *_cpu_compiler(cpu_family(arch), is_cxx),
         *("-O3", "-fPIC", "-shared", f"-march={'armv8-a' if arch == 'aarch64' else arch}", f"-I{INCLUDE}"),
         # A kernel's calls to its own functions stay in it, even where libc has the same name.
         "-Wl,-Bsymbolic",
         "-Wl,--no-undefined",
-        # Otherwise C++ inline statics are shared by all loaded libraries, and v2 sees v1's.
-        *(["-fno-gnu-unique"] if is_cxx else []),
     ]
-    if "clang" in os.path.realpath(words[0]) and is_cxx:
-        words.remove("-fno-gnu-unique")  # Clang never makes such symbols, and refuses the flag.
     # Libraries among the flags must follow the code that uses them.
     return Command(source, (*words, _operand(source), *flags, "-lm"))
 

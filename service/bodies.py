@@ -20,7 +20,9 @@ def decode(body: bytes | bytearray, kind: str) -> Any:
     try:
         return msgpack.unpackb(body) if kind == MSGPACK else from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        raise ArgumentMismatch(f"the body is not valid {kind}: {error or type(error).__name__}") from None
+        raise ArgumentMismatch(
+            f"it is not valid {'msgpack' if kind == MSGPACK else 'JSON'}: {error or type(error).__name__}"
+        ) from None
 
 
 def encode(data: Any, kind: str) -> bytes:

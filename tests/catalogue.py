@@ -94,5 +94,5 @@ PROBES = [
         cluster=[2],
     ),
     probe("wrong_width", ["y: inout i32[1]", "where: u32"], "crash", [CUDA]),
-    probe("needs_more", ["y: out i32[1]"], "write_one", requires={"features": ["telepathy"]}),
+    probe("needs_more", ["y: out i32[1]"], "write_one", [CPU], requires={"features": ["telepathy"]}),
 ]

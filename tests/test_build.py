@@ -69,18 +69,48 @@ def test_prebuilt_objects_run_and_must_state_their_arch(project, file, option):
     assert value(project) == 1
 
 
-def test_cxx_versions_keep_their_own_statics(project):
+@pytest.mark.parametrize("option", [None, "-c", "-shared"], ids=["source", "object", "library"])
+def test_cxx_versions_keep_their_own_statics(project, option):
     kernels = []
     for version in (1, 2):
-        source = (
-            f'inline int& n() {{ static int n = {version}; return n; }}\nextern "C" void k(int* y) {{ *y = n()++; }}'
+        (project / f"{version}.cpp").write_text(
+            f"#include <vector>\ninline int& n() {{ static std::vector<int> n{{{version}}}; return n[0]; }}\n"
+            'extern "C" void k(int* y) { *y = n()++; }'
         )
-        (project / f"{version}.cpp").write_text(source)
-        builds = [{"format": "cpu_object", "entry": "k", "source": f"{version}.cpp"}]
+        given = {"source": f"{version}.cpp"}
+        if option:
+            subprocess.run(["c++", "-fPIC", option, f"{version}.cpp", "-o", f"{version}.bin"], cwd=project, check=True)
+            given = {"file": f"{version}.bin", "arch": HOST_FAMILY}
+        builds = [{"format": "cpu_object", "entry": "k", **given}]
         kernels.append({"target": "k", "version": version, "args": ["y: out i32[1]"], "build": builds})
     kerndex.build(write_manifest(project / "kernels.toml", kernels), project / "k.kdx")
     first, second = (kerndex.open(project / "k.kdx").kernel("k", version, backend="cpu") for version in (1, 2))
     assert [kernel()[0] for kernel in (first, first, second)] == [1, 2, 2]
+
+
+def test_fast_math_stays_within_its_kernel(project):
+    build(project, {"source": "k.c", "flags": ["-ffast-math"]})
+    assert value(project) == 1
+    assert (sys.float_info.min / 2).hex() == "0x0.8000000000000p-1022"
+
+
+def test_every_input_of_the_compiler_is_followed(project):
+    for folder in ("first", "second"):
+        (project / folder).mkdir()
+    (project / "k.c").write_text("#include <value.h>\nint more(void);\nvoid k(int* y) { *y = VALUE + more(); }")
+    files = {"second/value.h": "#define VALUE 1", "more.c": "int more(void) { return MORE; }", "options": "-DMORE=10"}
+    changes = [
+        (files, 11),
+        ({"second/value.h": "#define VALUE 2"}, 12),
+        ({"options": "-DMORE=20"}, 22),
+        ({"more.c": "int more(void) { return 2 * MORE; }"}, 42),
+        ({"first/value.h": "#define VALUE 3"}, 43),
+    ]
+    built = {"source": "k.c", "flags": ["-I", "first", "-Isecond", "more.c", "@options"]}
+    for changed, expected in changes:
+        for name, text in changed.items():
+            (project / name).write_text(text)
+        assert (build(project, built).compiled, value(project), build(project, built).compiled) == (1, expected, 0)
 
 
 def test_a_failed_build_shows_the_compilers_words_and_keeps_the_old_file(project):
@@ -191,6 +221,16 @@ def test_a_cuda_file_tells_its_own_arch(project, kind, arch):
         ({"source": "k.c"}, {"block": [0]}, "invalid_artifact", ["k.v1, build 1", "block x is 0"]),
         ({"source": "k.c", "entry": "sqrt"}, {}, "invalid_artifact", ["exports no function 'sqrt'", ": k"]),
         ({"source": "k.c", "flags": ["-march=native"]}, {}, "invalid_artifact", ["set arch instead"]),
+        ({"source": "k.c", "flags": ["-mavx2"]}, {}, "invalid_artifact", ['set arch = "x86-64-v3"']),
+        ({"source": "the value.h"}, {}, "invalid_artifact", ["is not C or C++"]),
+        ({"source": "k.c"}, {"args": ["y: f32[1]"]}, "invalid_artifact", ["k.v1: args: "]),
+        ({"source": "k.c"}, {"requires": ["avx2"]}, "invalid_artifact", ["{ features = [...] }"]),
+        (
+            {"format": "cuda_ptx", "source": "k.c"},
+            {"requires": {"subgroup": ["shufle"]}},
+            "invalid_artifact",
+            ["'shuffle'"],
+        ),
         ({"source": "k.c", "file": "k.c"}, {}, "invalid_artifact", ["either source"]),
         ({"source": "k.c", "arch": [HOST_FAMILY] * 2}, {}, "duplicate_artifact", ["given twice"]),
         ({"source": "gone.c"}, {}, "not_found", ["gone.c", "No such file"]),

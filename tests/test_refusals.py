@@ -102,12 +102,13 @@ def test_resident_buffers_are_checked_like_arrays(session):
         session.kernel("test.scale")(session.put(np.ones(2)), a=1)
 
 
-def test_a_missing_kernel_or_variant_says_what_exists(session):
+def test_a_missing_kernel_or_variant_says_what_exists(session, backend):
+    reason = "needs the feature telepathy" if backend == "cpu" else "is for another backend"
     with refused("not_found", "no kernel 'demo.nothing'"):
         session.kernel("demo.nothing")
     with refused("not_found", "the latest version is 1"):
         session.kernel("demo.saxpy", 2)
-    with refused("unavailable", "test.needs_more.v1: no variant runs on", "needs the feature telepathy"):
+    with refused("unavailable", "test.needs_more.v1: no variant runs on", reason):
         session.kernel("test.needs_more")
 
 
