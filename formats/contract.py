@@ -152,7 +152,7 @@ def check_shape(extents: Any) -> Shape:
                 break
         else:
             return tuple(extents)
-    raise ArgumentMismatch(f"{extents!r:.80} is not a shape of at most {MAX_RANK} axes")
+    raise ArgumentMismatch(f"{extents!r:.80} is not a shape: up to {MAX_RANK} whole numbers, from 0 to 2**63 - 1")
 
 
 def check_unique(names: Iterable[str]) -> None:

@@ -82,7 +82,7 @@ def split_name(target: str, version: Version = None) -> tuple[str, int | None]:
 def _version_number(version: object) -> int | None:
     if version is None or version == "latest":
         return None
-    if match := re.fullmatch(r"v?([0-9]{1,20})", str(version)):
+    if match := re.fullmatch(r"v?([0-9]{1,18})", str(version)):
         return int(match[1])
     raise ArgumentMismatch(f"a version is a whole number or 'latest', not {version!r:.60}")
 

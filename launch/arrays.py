@@ -31,6 +31,11 @@ class Layout(NamedTuple):
     """In bytes."""
     writable: bool = True
 
+    @property
+    def is_host_array(self) -> bool:
+        """Whether it may be copied to a device. A Buffer never is, even on the CPU."""
+        return self.place == HOST and self.library in (NUMPY, TORCH)
+
 
 class Recogniser(NamedTuple):
     """A library's own, quicker way to tell that a call's arrays are laid out as some earlier ones were."""
@@ -253,8 +258,8 @@ def as_host(value: Any) -> HostArray:
     if type(value) is np.ndarray:
         return value
     layout = layout_of(value)
-    if layout.place != HOST:
-        raise ArgumentMismatch(f"it is on {layout.place}, but must be in host memory")
+    if not layout.is_host_array:
+        raise ArgumentMismatch(f"it is a {type(value).__name__.lstrip('_')} on {layout.place}, not a host array")
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     dtype = known_dtype(layout)

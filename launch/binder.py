@@ -27,6 +27,9 @@ class BoundCall(Protocol):
     geometry: Geometry | None
     """None if there is nothing to launch, or if a worker derives it."""
 
+    outputs: Any
+    """What each call returns."""
+
     def __call__(self) -> Any: ...
 
 
@@ -116,7 +119,7 @@ class Binder:
             if (watch := slot.layout.library.watch(values[slot.position]))
         ]
         again = bound_call(self.scope, plan.freeze(values, addresses), watches, result)
-        vars(again).update(geometry=plan.geometry, holds=(plan, values))
+        vars(again).update(geometry=plan.geometry, outputs=result, holds=(plan, values))
         return cast(BoundCall, again)
 
     def convert(self, position: int, value: object) -> Scalar:
@@ -140,11 +143,10 @@ class Binder:
         raise ArgumentMismatch(f"{self._contract.args[position].name} has moved since bind(); bind it again")
 
     def blame(self, error: Error) -> None:
-        """Name the kernel and the call. In a batch, a worker's error may be that of an earlier call."""
-        position = self._batches.position()
-        if position is None or not error.is_remote:
+        """Name the kernel and the call. A worker's error has both already, and may be an earlier call's."""
+        if not error.is_remote:
             error.within(self._executor.variant.key.name)
-            error.index = position
+            error.index = self._batches.position()
 
     def _new_plan(self, key: tuple[Hashable, ...], values: Sequence[Any]) -> Plan:
         executor, contract = self._executor, self._contract
@@ -173,7 +175,7 @@ class Binder:
                 like = None if call.template is None else values[call.template]
                 value = values[slot.position] = slot.layout.library.zeros(like, slot.arg.dtype, slot.layout.shape)
                 addresses[slot.position] = arrays.address_of(value)
-            elif addresses[slot.position] % slot.alignment and slot.size and not slot.can_be_copied:
+            elif addresses[slot.position] % slot.alignment and slot.size and not slot.layout.is_host_array:
                 raise misaligned(slot)
         check_overlap(self._contract, call, values, addresses)
         outputs = tuple([values[position] for position in self._outputs])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -113,6 +113,9 @@ class Buffer:
         if copy is False:
             raise ValueError("a Buffer becomes an array only by a copy")
         return self.numpy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be copied or pickled; use .numpy()")
 
     def __repr__(self) -> str:
         return f"<Buffer {self.element}{list(self.shape)} on {self.memory.place}>"

@@ -36,10 +36,6 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return arrays.size_of(self.arg.dtype, self.layout.shape)
 
-    @property
-    def can_be_copied(self) -> bool:
-        return self.layout.place == HOST and self.layout.library is not Buffer.library
-
 
 class Call(NamedTuple):
     """What follows from a call's layouts and integers. It holds for every call that has the same."""
@@ -95,7 +91,11 @@ def check_overlap(contract: Contract, call: Call, values: Sequence[Any], address
                 and first.size
                 and second.size
                 and not (gap == 0 and may_coincide(contract, first, second))
-                and not (first.layout.place == HOST and _interleave(values[first.position], values[second.position]))
+                and not (
+                    first.layout.is_host_array
+                    and second.layout.is_host_array
+                    and _interleave(values[first.position], values[second.position])
+                )
             ):
                 raise ArgumentMismatch(f"{second.arg.name} and {first.arg.name} overlap, and the kernel writes to one")
 
@@ -116,7 +116,7 @@ def _checked_layout(arg: BufferArg, value: Any, place: Hashable) -> Layout:
     if layout.dtype != arg.dtype:
         held = getattr(layout.dtype, "long_name", layout.dtype)
         raise ArgumentMismatch(f"{arg.name} holds {held}, but is declared {arg.dtype} ({arg.dtype.long_name})")
-    if layout.place != place and (layout.place != HOST or layout.library is Buffer.library):
+    if layout.place != place and not layout.is_host_array:
         raise ArgumentMismatch(f"{arg.name} is on {layout.place}, but the kernel runs on {place}")
     if arg.is_written and not layout.writable:
         raise ArgumentMismatch(f"{arg.name} is read-only, but the kernel writes to it")

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import index
 from typing import Any, Self
 
 import numpy as np
 
 from kerndex.formats.contract import Shape, check_shape
 from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
-from kerndex.formats.errors import ArgumentMismatch, about, suggest
+from kerndex.formats.errors import ArgumentMismatch, about
 from kerndex.formats.keys import Version
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
@@ -37,11 +36,13 @@ class Session(ABC):
         return self._create(dtype, host.shape, host)
 
     def zeros(self, shape: int | Sequence[int], dtype: Any) -> Buffer:
-        """A buffer of zeros. `dtype` is a name such as "f32", or a numpy dtype."""
-        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        """A buffer of zeros. `dtype` is a name such as "f32", or a numpy or torch dtype."""
+        # np.float32 has a name of its own; a numpy dtype prints as float32, and torch's as torch.float32.
+        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
         if not (element := DTYPES.get(name) or BY_LONG_NAME.get(name)):
-            raise ArgumentMismatch(f"unknown type {name!r}; {suggest(name, DTYPES)}")
-        extents = check_shape([*map(index, shape if isinstance(shape, Sequence) else [shape])])
+            raise ArgumentMismatch(f"unknown type {name!r}; expected one of: {', '.join(DTYPES)}")
+        given = shape if isinstance(shape, Sequence) else [shape]
+        extents = check_shape([int(extent) if isinstance(extent, np.integer) else extent for extent in given])
         return self._create(element, extents, None)
 
     @contextmanager

@@ -15,12 +15,9 @@ from kerndex.formats.keys import Key
 from kerndex.registry.source import Source
 from kerndex.service import bodies, models, responses
 from kerndex.service.supervisor import Supervisor
-from kerndex.service.wire import JSON, MSGPACK
+from kerndex.service.wire import JSON, MAX_BODY, MSGPACK
 
 Model = TypeVar("Model", bound=BaseModel)
-
-MAX_BODY = 256 << 20
-"""Of a request, and of the payloads in one lookup's answer."""
 
 
 def create_app(source: Source, supervisor: Supervisor) -> FastAPI:

@@ -10,7 +10,7 @@ from kerndex.formats.errors import ArgumentMismatch, BufferLost, Error, KernelCr
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.buffer import Buffer
-from kerndex.service.channel import Channel
+from kerndex.service.channel import BadFrame, Channel
 from kerndex.service.status import LAUNCHED, REPLYING
 from kerndex.service.workbench import Workbench
 
@@ -35,7 +35,12 @@ class Attendant:
         channel, status, verbs = self._channel, self._bench.status, self._verbs
         failed = False
         while True:
-            request = channel.receive()
+            try:
+                request = channel.receive()
+            except BadFrame as bad:
+                status[REPLYING] = 1
+                channel.send((ArgumentMismatch(str(bad)).to_problem(), 0, None))
+                return
             chained = error = result = None
             try:
                 chained, operations, freed = request
@@ -69,7 +74,10 @@ class Attendant:
                 values[position] = self._buffers[value]
             elif type(value) is dict:
                 values[position] = self._travelling(arg, value["shape"])
-            elif value is not None:
+            elif value is None:
+                if not arg.optional:
+                    raise ArgumentMismatch(f"{name}: {arg.name} is missing")
+            else:
                 values[position] = self._resident(value)
         bench.launch(name, kernel, values)
         self._launched = bench.status[LAUNCHED] = self._launched + 1

@@ -20,6 +20,10 @@ _PREFIX_SIZE = PREFIX.size
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
+class BadFrame(ConnectionError):
+    pass
+
+
 class Channel:
     """One thread at a time. Any failure is an `OSError`, after which the channel is of no use."""
 
@@ -34,17 +38,16 @@ class Channel:
         self._buffer = memoryview(bytearray(_BUFFER))
         self._start = self._end = 0
 
-    def send(self, header: Any, body: Sequence[memoryview] = (), on_input: Callable[[], None] | None = None) -> None:
-        """`on_input` must take in a frame. Without it, two peers that both send much would wait for ever."""
+    def send(self, header: Any, body: Sequence[memoryview] = ()) -> None:
         packed = self._pack(header)
         size = sum(map(len, body)) if body else 0
         parts = [PREFIX.pack(len(packed), size), packed]
         if size <= _BUFFER:
-            self._write(b"".join([*parts, *body]), on_input)
+            self._write(b"".join([*parts, *body]))
             return
-        self._write(b"".join(parts), on_input)
+        self._write(b"".join(parts))
         for part in body:
-            self._write(part, on_input)
+            self._write(part)
 
     def receive(self) -> Any:
         """The next frame's header. Its body is for `read_into`; what is not read is skipped."""
@@ -62,13 +65,13 @@ class Channel:
         try:
             header = msgpack.unpackb(self._take(size))
         except ValueError as error:
-            raise ConnectionError(f"a frame's header is not msgpack: {error}") from None
+            raise BadFrame(f"a frame's header is not msgpack: {error}") from None
         self.unread = unread
         return header
 
     def read_into(self, destination: memoryview) -> None:
         if len(destination) > self.unread:
-            raise ConnectionError("a frame's body is shorter than its header says")
+            raise BadFrame("a frame's body is shorter than its header says")
         self.unread -= len(destination)
         self._fill(destination)
 
@@ -78,7 +81,7 @@ class Channel:
             self._start = start + size
             return self._buffer[start : start + size]
         if size > MAX_HEADER:
-            raise ConnectionError(f"a frame's header has {size} bytes; the limit is {MAX_HEADER}")
+            raise BadFrame(f"a frame's header has {size} bytes; the limit is {MAX_HEADER}")
         self._fill(whole := memoryview(bytearray(size)))
         return whole
 
@@ -102,7 +105,7 @@ class Channel:
                 else:
                     self._sleep(select.POLLIN)
 
-    def _write(self, data: bytes | memoryview, on_input: Callable[[], None] | None) -> None:
+    def _write(self, data: bytes | memoryview) -> None:
         while data:
             try:
                 sent = self.socket.send(data)
@@ -110,14 +113,10 @@ class Channel:
                     return
                 data = memoryview(data)[sent:]
             except _NOT_NOW:
-                if on_input is None:
-                    self._sleep(select.POLLOUT)
-                elif self._start < self._end or self._sleep(select.POLLOUT | select.POLLIN) & select.POLLIN:
-                    on_input()
+                self._sleep(select.POLLOUT)
 
-    def _sleep(self, events: int) -> int:
+    def _sleep(self, events: int) -> None:
         poller = select.poll()
         poller.register(self.socket, events)
-        if not (ready := poller.poll(None if self.timeout is None else min(self.timeout * 1000, 2**31 - 1))):
+        if not poller.poll(None if self.timeout is None else min(self.timeout * 1000, 2**31 - 1)):
             raise TimeoutError(f"no answer for {self.timeout:g} s")
-        return ready[0][1]

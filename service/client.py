@@ -22,7 +22,6 @@ from kerndex.registry.endpoint import Endpoint
 from kerndex.service import wire
 from kerndex.service.link import Link
 
-_MOST_PENDING = 64
 _connections = itertools.count(1)
 
 
@@ -35,39 +34,22 @@ class Remote(Session):
         self.link = Link(Endpoint(url, token), backend, wire.check_deadline(deadline))
         self.place = f"{backend} at {url} (connection {next(_connections)})"
         self._handles = itertools.count(1)
-        self._pending: list[tuple[int, int]] = []
-        """The host memory that the open batch's replies have yet to fill."""
 
     def synchronize(self) -> None:
-        with self.link.lock:
-            self._pending.clear()
-            self.link.synchronize()
+        self.link.synchronize()
 
     def close(self) -> None:
         self.link.close()
 
-    def transfer(
-        self, operation: Sequence[Any], up: list[HostArray], down: list[HostArray], wait: bool = False
-    ) -> None:
+    def transfer(self, operation: Sequence[Any], up: list[HostArray], down: list[HostArray]) -> None:
         """An operation that sends host arrays, fills others, or both."""
-        with self.link.lock:
-            if self.link.batching:
-                self._order_after_pending(up, down)
-            landings = [array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in down]
-            detours = [pair for pair in zip(down, landings, strict=True) if pair[0] is not pair[1]]
-            sent = [arrays.as_bytes(np.ascontiguousarray(array)) for array in up]
-            self.link.submit(operation, sent, [*map(arrays.as_bytes, landings)], wait or bool(detours))
-            for array, landing in detours:
+        landings = [array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in down]
+        sent = [arrays.as_bytes(np.ascontiguousarray(array)) for array in up]
+        # Even in a batch: a reply that landed later would overwrite whatever the caller had put there meanwhile.
+        self.link.submit(operation, sent, [*map(arrays.as_bytes, landings)], wait=bool(down))
+        for array, landing in zip(down, landings, strict=True):
+            if landing is not array:
                 np.copyto(array, landing)
-
-    def _order_after_pending(self, up: list[HostArray], down: list[HostArray]) -> None:
-        """An array that an earlier call of the batch writes must have come back before it is sent again."""
-        spans = map(np.lib.array_utils.byte_bounds, up) if self._pending else ()
-        if len(self._pending) >= _MOST_PENDING or any(
-            start < high and low < end for start, end in spans for low, high in self._pending
-        ):
-            self.synchronize()
-        self._pending.extend(map(np.lib.array_utils.byte_bounds, down))
 
     @contextmanager
     def _batching(self) -> Iterator[None]:
@@ -84,7 +66,8 @@ class Remote(Session):
                 link.batching = False
 
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
-        record, units = self.link.submit(("kernel", *split_name(target, version)), wait=True)
+        target, number = split_name(target, version)
+        record, units = self.link.submit(("kernel", target.encode(errors="replace").decode(), number), wait=True)
         return _RemoteExecutor(self, Variant(record), units)
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
@@ -101,7 +84,7 @@ class _WorkerMemory(Memory):
         self.place, self.address = remote.place, handle << 48
 
     def read(self, buffer: Buffer, into: HostArray) -> None:
-        self._remote.transfer(("read", buffer), [], [into], wait=True)
+        self._remote.transfer(("read", buffer), [], [into])
 
     def write(self, buffer: Buffer, array: HostArray) -> None:
         self._remote.transfer(("write", buffer), [array], [])

@@ -37,8 +37,8 @@ class Link:
         self._endpoint, self._deadline = endpoint, deadline
         self._path = f"/v1/connect?{urlencode({'backend': backend, 'deadline': deadline})}"
         self._queue: list[Operation] = []
-        self._awaited: deque[Sequence[memoryview]] = deque()
-        """For each frame in flight, where its reply's body goes."""
+        self._awaited: deque[list[Operation]] = deque()
+        """The frames in flight. Only the last can have a body in its reply, so the others' fit any socket."""
         self._failure: Error | None = None
         self._result: Any = None
         self._closed = False
@@ -56,7 +56,7 @@ class Link:
     def submit(
         self, operation: Operation, up: Sequence[memoryview] = (), down: Sequence[memoryview] = (), wait: bool = False
     ) -> Any:
-        """Send at once, since the caller may change `up` afterwards. The result is there only if awaited."""
+        """Send at once, since the caller may change `up` afterwards. `down` and the result need `wait`."""
         with self.lock:
             self._queue.append(operation)
             self._exchange(up, down, wait or not self.batching)
@@ -69,8 +69,12 @@ class Link:
 
     def close(self) -> None:
         with self.lock:
-            self._closed = True
-            self.drop()
+            try:
+                self.freed.clear()
+                self.synchronize()
+            finally:
+                self._closed = True
+                self.drop()
 
     def drop(self) -> None:
         """Give up the worker, and with it every buffer and every reply still to come."""
@@ -86,10 +90,14 @@ class Link:
             channel = self._channel or self._connect()
             operations, self._queue = self._queue, []
             freed = [self.freed.popleft() for _ in range(len(self.freed))] if self.freed else ()
-            awaited.append(down)
-            channel.send((len(awaited) > 1, operations, freed), up, self._take_reply)
+            awaited.append(operations)
+            # The server enforces deadlines. This only notices a server or a worker that has gone silent.
+            channel.timeout = self._deadline * (_OPERATIONS_PER_FRAME if self.batching else 2) + 2 * wire.LOAD_DEADLINE
+            channel.send((len(awaited) > 1, operations, freed), up)
             while awaited and (wait or self._failure or len(awaited) > _FRAMES_IN_FLIGHT):
-                self._take_reply()
+                self._take_reply(channel)
+            for destination in () if self._failure else down:
+                channel.read_into(destination)
         except BaseException as error:
             # Ctrl-C too: a reply that nobody waits for must never be taken for the next call's.
             self.drop()
@@ -100,21 +108,20 @@ class Link:
             failure, self._failure = self._failure, None
             raise failure
 
-    def _take_reply(self) -> None:
-        channel = self._channel
-        assert channel is not None
+    def _take_reply(self, channel: Channel) -> None:
         problem, launched, self._result = channel.receive()
-        down = self._awaited.popleft()
+        operations = self._awaited.popleft()
         self.launched += launched
-        if problem is None and not self._failure:
-            for destination in down:
-                channel.read_into(destination)
-        elif problem is not None:
-            error = Error.from_problem(problem)
-            error.index = self.launched if self.batching else None
-            self._failure = self._failure or error
-            if isinstance(error, KernelCrashed | DeadlineExceeded):
-                raise self._failure
+        if problem is None:
+            return
+        error = Error.from_problem(problem)
+        error.index = self.launched if self.batching else None
+        # Only a frame's last operation can be other than a launch.
+        if launched < len(operations) and operations[launched][0] == "launch":
+            error.within(operations[launched][1])
+        self._failure = self._failure or error
+        if isinstance(error, KernelCrashed | DeadlineExceeded):
+            raise self._failure
 
     def _connect(self) -> Channel:
         if self._closed:
@@ -135,8 +142,6 @@ class Link:
             raise Unreachable(f"{self._endpoint.url} does not speak {wire.PROTOCOL}")
         self._channel = Channel(sock, encode=attrgetter("reference"))
         weakref.finalize(self._channel, sock.close)
-        # The server enforces deadlines. This and the keep-alives only notice a server that has vanished.
-        self._channel.timeout = self._deadline * _OPERATIONS_PER_FRAME + 2 * wire.LOAD_DEADLINE
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -8,10 +8,12 @@ import numpy as np
 from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Contract, check_shape
 from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
-from kerndex.formats.errors import ArgumentMismatch, about
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
-from kerndex.service.wire import JSON
+from kerndex.service.wire import JSON, MAX_BODY
+
+MAX_JSON_ELEMENTS = 1 << 23
 
 # JSON has no numbers for these, so they travel as strings.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -24,6 +26,17 @@ def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
             return _with_specials([value], kind)[0] if isinstance(value, float | str) else value
         arg = contract.buffers[name]
         return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value, kind)
+
+
+def check_answer_size(outputs: list[HostArray], kind: str) -> None:
+    if kind == JSON:
+        # Each element becomes a Python object first, and so does each empty list of an array without elements.
+        size = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs)
+        limit, unit = MAX_JSON_ELEMENTS, "elements in JSON"
+    else:
+        size, limit, unit = sum(array.nbytes for array in outputs), MAX_BODY, "bytes"
+    if size > limit:
+        raise LimitExceeded(f"the outputs take {size} {unit}; the limit is {limit}. kerndex.connect has none")
 
 
 def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:
@@ -75,7 +88,9 @@ def _from_lists(dtype: DType, value: Any, kind: str) -> HostArray:
     allowed = {float, int} if is_float else {int} if dtype.is_integer else {bool}
     if not {*map(type, flat)} <= allowed:
         odd = next(each for each in flat if type(each) not in allowed)
-        raise ArgumentMismatch("its lists are ragged" if type(odd) is list else f"{odd!r:.40} is not {dtype}")
+        raise ArgumentMismatch(
+            "its lists are ragged, or nest too deep" if type(odd) is list else f"{odd!r:.40} is not {dtype}"
+        )
     try:
         exact = np.array(flat, np.float64 if is_float else arrays.numpy_dtype(dtype))
     except OverflowError:

@@ -14,6 +14,8 @@ PROTOCOL = "kerndex.v1"
 PREFIX = struct.Struct("<IQ")
 """A frame starts with the sizes of its msgpack header and of the raw bytes that follow the header."""
 MAX_HEADER = 16 << 20
+MAX_BODY = 256 << 20
+"""Of an HTTP request, and of the payloads or outputs in an answer."""
 
 DEFAULT_DEADLINE = 30.0
 MAX_DEADLINE = 86_400.0

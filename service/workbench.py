@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from kerndex.launch.binder import Kernel
 from kerndex.launch.local import LocalSession
 from kerndex.service.status import EXPIRES
 from kerndex.service.wire import DEFAULT_DEADLINE, LOAD_DEADLINE
-
-T = TypeVar("T")
 
 _POOLED_FROM = 1 << 16
 
@@ -41,17 +39,16 @@ class Workbench:
         self.kernels[kernel.name] = kernel
         return kernel
 
-    def launch(self, name: str, call: Callable[..., T], values: Any = ()) -> T:
+    def launch(self, name: str, call: Callable[..., object], values: Any = ()) -> None:
         """Wait for each launch, so that a fault or an overrun is always that of the call being made."""
         status = self.status
         status[EXPIRES] = monotonic() + self.deadline
         try:
-            result = call(*values)
+            call(*values)
             with about(name):
                 self._synchronize(0)
         finally:
             status[EXPIRES] = 0
-        return result
 
     def host_array(self, dtype: DType, shape: Shape, *, zeroed: bool) -> HostArray:
         """A large one comes from the pool: its pages are mapped already, and pinned if a GPU will read them."""

@@ -52,6 +52,7 @@ class _Supervisor(Source):
 
 def main(backend: str, control_fd: int, door_fd: int, status_fd: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Writing a core would hold up the news of a crash.
     for descriptor in (control_fd, door_fd, status_fd):
         os.set_inheritable(descriptor, False)
@@ -88,14 +89,17 @@ def _launch(bench: Workbench, body: bytearray, name: str, given: str, wanted: st
         sent = bodies.decode(body, given).get("args", {})
         arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
     call = kernel.bind(**arguments)
+    produced = kernel.contract.name_outputs(call.outputs)
+    with about(name):
+        values.check_answer_size([array for array in produced.values() if array is not None], wanted)
     bound = perf_counter()
-    result = bench.launch(name, call)
+    bench.launch(name, call)
     timings = {"queue": queued, "load": loaded - started, "bind": bound - loaded, "run": perf_counter() - bound}
 
     convert = values.to_bytes if wanted == MSGPACK else values.to_lists
     outputs = {
         key: None if array is None else convert(kernel.contract.buffers[key].dtype, array)
-        for key, array in kernel.contract.name_outputs(result).items()
+        for key, array in produced.items()
     }
     grid, block = call.geometry[:2] if call.geometry else ((0, 0, 0), (0, 0, 0))
     return bodies.encode({"outputs": outputs, "grid": grid, "block": block, "timings": timings}, wanted)

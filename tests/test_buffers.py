@@ -22,6 +22,12 @@ def test_a_buffer_is_read_written_and_sliced(session):
         buffer[::2]
     with refused("argument_mismatch", "complex128"):
         session.put(np.zeros(1, complex))
+    with refused("argument_mismatch", "not a host array"):
+        session.put(buffer)
+    for shape, dtype in [(2.5, "f32"), (-1, "f32"), (2, float), (2, np.dtype(">f4"))]:
+        with refused("argument_mismatch"):
+            session.zeros(shape, dtype)
+    assert session.zeros((np.int64(2), 3), buffer.dtype).numpy().tolist() == [[0] * 3] * 2
     assert session.put(np.array(2.5)).numpy() == 2.5
 
 
@@ -76,6 +82,16 @@ def test_host_arrays_in_a_batch_behave_as_outside(session, n):
             saxpy(x=results[-1], y=y, a=1)
     assert [set(np.unique(result)) for result in results] == [{2 * step} for step in range(6)]
     assert (y == 30).all()
+
+
+def test_a_host_output_may_be_refilled_inside_a_batch(session):
+    saxpy, y = session.kernel("demo.saxpy"), floats(0)
+    with session.batch():
+        for _ in range(3):
+            y[:] = 0
+            saxpy(x=floats(1), y=y, a=1)
+        y += 10
+    assert y == 11
 
 
 @pytest.mark.parametrize("before", [0, 3, 200])

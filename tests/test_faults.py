@@ -39,7 +39,7 @@ def test_a_crash_costs_the_buffers_but_not_the_connection_or_the_neighbours(serv
 def test_a_crash_in_a_batch_has_its_index_and_earlier_results_arrive(server, backend, before):
     with kerndex.connect(server.url, backend=backend) as remote:
         crash, resident, early, late = remote.kernel("test.crash"), remote.put(one()), one(), one()
-        with refused("kernel_crashed") as caught, remote.batch():
+        with refused("kernel_crashed", "test.crash.v1: ") as caught, remote.batch():
             crash(early, 0)
             for _ in range(before - 1):
                 crash(resident, 0)
@@ -64,6 +64,14 @@ def test_the_deadline_is_for_each_launch(server):
             for _ in range(25):
                 nap(count, 60_000)
         assert count.numpy() == 25
+
+
+def test_closing_inside_a_batch_runs_what_was_queued(server):
+    remote = kerndex.connect(server.url, backend="cpu")
+    leave = remote.kernel("test.leave")
+    with refused("kernel_crashed", "status 4"), remote.batch():
+        leave(4)
+        remote.close()
 
 
 def test_a_kernel_that_exits_is_a_crash(server):
@@ -103,6 +111,7 @@ def test_a_worker_checks_requests_for_itself(server):
             ([False, [["launch", "test.scale.v1", [x.reference, {"shape": [2]}, 1000, 1.0]]], []], "argument_mismatch"),
             ([False, [["launch", "test.scale.v1", [{"shape": [9]}, None, None, 1.0]]], []], "argument_mismatch"),
             ([False, [["read", [x.reference, 4, 2]]], []], "argument_mismatch"),
+            ([False, [["launch", "test.scale.v1", [x.reference, None, None, 1.0]]], []], "argument_mismatch"),
             ([False, [["read", 99]], []], "buffer_lost"),
             ([False, [["dance"]], []], "argument_mismatch"),
             ("hello", "argument_mismatch"),

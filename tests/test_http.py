@@ -150,6 +150,14 @@ def test_a_json_number_past_f64_is_not_taken_for_infinity(server, args):
     assert_problem(server.request("/v1/kernels/test.scale/1/launch", body, headers), 422, "argument_mismatch", "f64")
 
 
+@pytest.mark.parametrize(("accept", "n"), [("application/json", 2**23 + 1), ("application/msgpack", 2**26 + 1)])
+def test_outputs_too_large_for_an_answer_are_refused(server, accept, n):
+    reply = server.request(
+        "/v1/kernels/test.forgetful/1/launch", {"backend": "cpu", "args": {"n": n}}, {"Accept": accept}
+    )
+    assert_problem(reply, 422, "limit_exceeded", "the outputs take")
+
+
 def test_more_launches_than_workers_wait_their_turn(server):
     def launch(number):
         return server.request(f"{SAXPY}/launch", {"backend": "cpu", "args": {"x": [number], "y": [0], "a": 2}})
