@@ -24,7 +24,7 @@ Operation = Sequence[Any]
 
 
 class Link:
-    """Every frame gets one reply, in order. Outside a batch each is awaited; inside, only the last."""
+    """Every frame gets one reply, in order. Outside a batch each is awaited; inside, only those that are needed."""
 
     def __init__(self, endpoint: Endpoint, backend: str, deadline: float) -> None:
         self.lock = threading.RLock()
