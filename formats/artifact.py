@@ -1,5 +1,6 @@
 """The artifact: a variant together with its payload."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -79,6 +80,10 @@ class KernelCallArtifact:
 
     def __repr__(self) -> str:
         return f"<KernelCallArtifact {self.key.name} {self.format} {self.arch}>"
+
+
+def matches_digest(artifact: KernelCallArtifact, payload: bytes | memoryview) -> bool:
+    return hashlib.sha256(payload).hexdigest() == artifact.sha256
 
 
 class FetchedArtifact(KernelCallArtifact):

@@ -75,11 +75,12 @@ DTYPES = {
     )
 }
 BY_LONG_NAME = {dtype.long_name: dtype for dtype in DTYPES.values()}
+BY_ANY_NAME = DTYPES | BY_LONG_NAME
 U32_MAX = 2**32 - 1
 
 
 def parse_dtype(text: str) -> DType:
-    dtype = DTYPES.get(text) or BY_LONG_NAME.get(text)
+    dtype = BY_ANY_NAME.get(text)
     if dtype is None:
         raise InvalidArtifact(f"unknown type {text!r}; expected one of: {', '.join(DTYPES)}")
     return dtype

@@ -14,7 +14,7 @@ from kerndex.formats.geometry import Geometry
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.batches import Batches
-from kerndex.launch.call import Call, check_call, check_overlap, may_coincide, misaligned
+from kerndex.launch.call import Call, check_call, check_overlap, may_coincide
 from kerndex.launch.dispatch import Dispatch, bound_call
 from kerndex.launch.plan import Operand, Plan
 
@@ -176,7 +176,7 @@ class Binder:
                 value = values[slot.position] = slot.layout.library.zeros(like, slot.arg.dtype, slot.layout.shape)
                 addresses[slot.position] = arrays.address_of(value)
             elif addresses[slot.position] % slot.alignment and slot.size and not slot.layout.is_host_array:
-                raise misaligned(slot)
+                raise ArgumentMismatch(f"{slot.arg.name} must be aligned to {slot.alignment} bytes, and is not")
         check_overlap(self._contract, call, values, addresses)
         outputs = tuple([values[position] for position in self._outputs])
         return outputs[0] if len(outputs) == 1 else outputs or None

@@ -72,8 +72,8 @@ def check_call(variant: Variant, values: Sequence[Any], place: Hashable, units: 
             scalar.dtype.convert(name, integers.get(name))  # One that was inferred may be too big, or missing.
 
     slots = []
-    for position, arg in enumerate(contract.args):
-        if isinstance(arg, BufferArg) and arg.name in shapes:
+    for position, arg in contract.buffer_positions:
+        if arg.name in shapes:
             layout = layouts.get(arg.name) or _allocated_layout(arg, shapes[arg.name], template_layout)
             slots.append(_slot(variant, position, arg, layout, arg.name in layouts, place))
     return Call(slots, integers, template)
@@ -104,10 +104,6 @@ def may_coincide(contract: Contract, first: Slot, second: Slot) -> bool:
     """Whether two buffers that start at the same address are one array, and are allowed to be."""
     one, other = ((slot.arg.dtype, slot.layout.shape, slot.layout.strides) for slot in (first, second))
     return {first.arg.name, second.arg.name} in contract.in_place and one == other
-
-
-def misaligned(slot: Slot) -> ArgumentMismatch:
-    return ArgumentMismatch(f"{slot.arg.name} must be aligned to {slot.alignment} bytes, and is not")
 
 
 def _checked_layout(arg: BufferArg, value: Any, place: Hashable) -> Layout:

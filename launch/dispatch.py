@@ -29,7 +29,7 @@ class Dispatch(NamedTuple):
     operands: Sequence[Operand]
 
     def launcher(self, scope: dict[str, Any]) -> Callable[..., Any]:
-        buffers = self._buffers()
+        buffers = self.variant.contract.buffer_positions
         operands = [
             f"{'c' if source == 'constant' else 'p' if source == 'address' else 'v'}{i}" for source, i in self.operands
         ]
@@ -77,7 +77,7 @@ class Dispatch(NamedTuple):
                 integers.append(f"v{i}")
             elif isinstance(arg, ScalarArg):
                 yield f"if not ({_plainly_fits(arg, f'v{i}')}): v{i} = binder.convert({i}, v{i})"
-        buffers = [i for i, _ in self._buffers()]
+        buffers = [i for i, _ in self.variant.contract.buffer_positions]
         yield "plan = binder.recent"
         same = [
             f"matches({', '.join(f'v{i}' for i in buffers)})",
@@ -93,17 +93,14 @@ class Dispatch(NamedTuple):
 
     def _doubts(self) -> Iterator[str]:
         """Each is true if an address may be misaligned, or two buffers may overlap."""
-        for i, arg in self._buffers():
+        for i, arg in self.variant.contract.buffer_positions:
             if (alignment := self.variant.alignment(arg.name)) > 1:
                 yield f"p{i} & {alignment - 1:d}"
-        for (i, first), (j, second) in combinations(self._buffers(), 2):
+        for (i, first), (j, second) in combinations(self.variant.contract.buffer_positions, 2):
             if {first.name, second.name} in self.variant.contract.in_place:
                 yield f"(-s{i} < p{i} - p{j} < s{j} and (p{i} != p{j} or not plan.may_coincide))"
             elif first.is_written or second.is_written:
                 yield f"-s{i} < p{i} - p{j} < s{j}"
-
-    def _buffers(self) -> list[tuple[int, BufferArg]]:
-        return self.variant.contract.buffer_positions
 
     def _values(self) -> str:
         return f"[{', '.join(f'v{i}' for i in range(len(self.variant.contract.args)))}]"

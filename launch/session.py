@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from kerndex.formats.contract import Shape, check_shape
-from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
+from kerndex.formats.dtypes import BY_ANY_NAME, DTYPES, DType
 from kerndex.formats.errors import ArgumentMismatch, about
 from kerndex.formats.keys import Version
 from kerndex.launch import arrays
@@ -39,7 +39,7 @@ class Session(ABC):
         """A buffer of zeros. `dtype` is a name such as "f32", or a numpy or torch dtype."""
         # np.float32 has a name of its own; a numpy dtype prints as float32, and torch's as torch.float32.
         name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
-        if not (element := DTYPES.get(name) or BY_LONG_NAME.get(name)):
+        if not (element := BY_ANY_NAME.get(name)):
             raise ArgumentMismatch(f"unknown type {name!r}; expected one of: {', '.join(DTYPES)}")
         given = shape if isinstance(shape, Sequence) else [shape]
         extents = check_shape([int(extent) if isinstance(extent, np.integer) else extent for extent in given])

@@ -1,7 +1,6 @@
 """A registry on a server: records are asked for, payloads are fetched, verified and kept by digest."""
 
 import contextlib
-import hashlib
 import re
 import weakref
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from urllib.parse import urlencode
 
 import msgpack
 
-from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
+from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact, matches_digest
 from kerndex.formats.errors import Corrupt, NotFound, Unreachable
 from kerndex.formats.keys import Key
 from kerndex.registry.endpoint import Endpoint
@@ -62,7 +61,7 @@ class ServedSource(Source):
             raise Corrupt(f"{artifact.key} has no valid SHA-256")
         path = cache_folder("payloads") / artifact.sha256
         with contextlib.suppress(OSError):
-            if _matches(payload := path.read_bytes(), artifact):
+            if matches_digest(artifact, payload := path.read_bytes()):
                 return memoryview(payload)
         payload = self._download(artifact)
         with contextlib.suppress(OSError):  # A cache that cannot be written only costs the next fetch.
@@ -74,10 +73,6 @@ class ServedSource(Source):
     def _download(self, artifact: KernelCallArtifact) -> bytes:
         query = urlencode({"arch": artifact.arch, "sha256": artifact.sha256})
         payload = self._endpoint.get(f"/v1/kernels/{artifact.variant.key}/payload?{query}")
-        if not _matches(payload, artifact):
+        if not matches_digest(artifact, payload):
             raise Corrupt(f"the payload of {artifact.key} from {self._endpoint.url} does not match its SHA-256")
         return payload
-
-
-def _matches(payload: bytes, artifact: KernelCallArtifact) -> bool:
-    return hashlib.sha256(payload).hexdigest() == artifact.sha256

@@ -1,7 +1,6 @@
 """Reads a .kdx file through a mapping. Every byte is checked before anything rests on it."""
 
 import bisect
-import hashlib
 import mmap
 import os
 import struct
@@ -11,7 +10,7 @@ from typing import Any, BinaryIO, Self
 
 import msgpack
 
-from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.artifact import KernelCallArtifact, matches_digest
 from kerndex.formats.errors import ArgumentMismatch, Corrupt, Unavailable
 from kerndex.formats.keys import Key, Version
 from kerndex.formats.lazy import lazy
@@ -93,7 +92,7 @@ class Reader(Source):
             raise self.damaged("the number of keys")
         for key in self.keys():
             for artifact in self._listed(key):
-                if artifact.variant.key != key or hashlib.sha256(artifact.payload).hexdigest() != artifact.sha256:
+                if artifact.variant.key != key or not matches_digest(artifact, artifact.payload):
                     raise self.damaged(f"the digest of {key}")
                 yield artifact
 

@@ -24,12 +24,8 @@ class Item(NamedTuple):
     """The payload, read once, when its turn comes."""
 
 
-def arrange(items: Iterable[Item]) -> list[Item]:
-    """Sort items for `write_registry`, so that the order they came in leaves no trace in the file."""
-    return sorted(items, key=lambda item: order(item.variant))
-
-
 def order(variant: Variant) -> tuple[Key, tuple[int, int, str]]:
+    """Items are written in this order, so that the one they came in leaves no trace in the file."""
     return variant.key, portability(variant.key.format, variant.arch)
 
 
@@ -44,7 +40,7 @@ def check_neighbours(earlier: Variant, later: Variant) -> None:
 
 
 def write_registry(path: str | os.PathLike[str], items: Iterable[Item]) -> None:
-    """Write items that are in the order of `arrange`. On any failure, what was at `path` stays."""
+    """Write items that are sorted by `order`. On any failure, what was at `path` stays."""
     with replacing(path) as file:
         writer = _Writer(file)
         for key, group in groupby(_checked(items), key=lambda item: item.variant.key):

@@ -39,8 +39,6 @@ class Link:
         self._queue: list[Operation] = []
         self._awaited: deque[list[Operation]] = deque()
         """The frames in flight. Only the last can have a body in its reply, so the others' fit any socket."""
-        self._failure: Error | None = None
-        self._result: Any = None
         self._closed = False
         self._channel: Channel | None = None
         self._connect()
@@ -59,8 +57,7 @@ class Link:
         """Send at once, since the caller may change `up` afterwards. `down` and the result need `wait`."""
         with self.lock:
             self._queue.append(operation)
-            self._exchange(up, down, wait or not self.batching)
-            return self._result
+            return self._exchange(up, down, wait or not self.batching)
 
     def synchronize(self) -> None:
         with self.lock:
@@ -80,12 +77,12 @@ class Link:
         """Give up the worker, and with it every buffer and every reply still to come."""
         if self._channel:
             self._channel.socket.close()
-        self._channel, self._failure = None, None
+        self._channel = None
         self._queue.clear()
         self._awaited.clear()
 
-    def _exchange(self, up: Sequence[memoryview], down: Sequence[memoryview], wait: bool) -> None:
-        awaited = self._awaited
+    def _exchange(self, up: Sequence[memoryview], down: Sequence[memoryview], wait: bool) -> Any:
+        awaited, failure, result = self._awaited, None, None
         try:
             channel = self._channel or self._connect()
             operations, self._queue = self._queue, []
@@ -94,9 +91,13 @@ class Link:
             # The server enforces deadlines. This only notices a server or a worker that has gone silent.
             channel.timeout = self._deadline * (_OPERATIONS_PER_FRAME if self.batching else 2) + 2 * wire.LOAD_DEADLINE
             channel.send((len(awaited) > 1, operations, freed), up)
-            while awaited and (wait or self._failure or len(awaited) > _FRAMES_IN_FLIGHT):
-                self._take_reply(channel)
-            for destination in () if self._failure else down:
+            while awaited and (wait or failure or len(awaited) > _FRAMES_IN_FLIGHT):
+                refusal, result = self._take_reply(channel)
+                if refusal:
+                    failure = failure or refusal
+                    if isinstance(refusal, KernelCrashed | DeadlineExceeded):
+                        raise failure
+            for destination in () if failure else down:
                 channel.read_into(destination)
         except BaseException as error:
             # Ctrl-C too: a reply that nobody waits for must never be taken for the next call's.
@@ -104,24 +105,22 @@ class Link:
             if isinstance(error, OSError):
                 raise Unreachable(f"lost the connection to {self._endpoint.url}: {error}") from None
             raise
-        if self._failure:
-            failure, self._failure = self._failure, None
+        if failure:
             raise failure
+        return result
 
-    def _take_reply(self, channel: Channel) -> None:
-        problem, launched, self._result = channel.receive()
+    def _take_reply(self, channel: Channel) -> tuple[Error | None, Any]:
+        problem, launched, result = channel.receive()
         operations = self._awaited.popleft()
         self.launched += launched
         if problem is None:
-            return
+            return None, result
         error = Error.from_problem(problem)
         error.index = self.launched if self.batching else None
         # Only a frame's last operation can be other than a launch.
         if launched < len(operations) and operations[launched][0] == "launch":
             error.within(operations[launched][1])
-        self._failure = self._failure or error
-        if isinstance(error, KernelCrashed | DeadlineExceeded):
-            raise self._failure
+        return error, None
 
     def _connect(self) -> Channel:
         if self._closed:

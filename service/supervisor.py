@@ -23,8 +23,8 @@ log = logging.getLogger("kerndex")
 class Crew:
     """One backend's workers. A spare has served nobody, so a connection never meets another's traces."""
 
-    def __init__(self, backend: str, source: Source, shared: int, most: int) -> None:
-        self.backend, self._source, self._most = backend, source, most
+    def __init__(self, backend: str, source: Source, shared: int) -> None:
+        self.backend, self._source = backend, source
         self.workers: list[WorkerProcess] = []
         self.failure: Error | None = None
         """Why the last worker could not start."""
@@ -48,8 +48,8 @@ class Crew:
 
     async def fresh(self) -> WorkerProcess:
         while True:
-            if len(self.workers) > self._most:
-                raise Overloaded(f"all {self._most} {self.backend} workers are taken")
+            if len(self.workers) > MAX_WORKERS:
+                raise Overloaded(f"all {MAX_WORKERS} {self.backend} workers are taken")
             self.keep_spare()
             starting, self._spare = self._spare, None
             if starting is None or (worker := await starting) is None:
@@ -103,8 +103,8 @@ class Crew:
 
 
 class Supervisor:
-    def __init__(self, source: Source, workers: int | None = None, most: int = MAX_WORKERS) -> None:
-        self._source, self._workers, self._most = source, workers, most
+    def __init__(self, source: Source, workers: int | None = None) -> None:
+        self._source, self._workers = source, workers
         self.crews: dict[str, Crew] = {}
         for backend in ["cpu", *(["cuda"] if _may_have_gpu() else [])]:
             self.crew(backend).spawn_early()
@@ -115,7 +115,7 @@ class Supervisor:
         if name not in self.crews:
             # Processes take turns on a GPU, so more than one would only cost its memory.
             shared = self._workers or (len(os.sched_getaffinity(0)) if kind == "cpu" else 1)
-            self.crews[name] = Crew(name, self._source, shared, self._most)
+            self.crews[name] = Crew(name, self._source, shared)
         return self.crews[name]
 
     def readiness(self) -> tuple[bool, dict[str, str]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Contract, check_shape
-from kerndex.formats.dtypes import BY_LONG_NAME, DTYPES, DType
+from kerndex.formats.dtypes import BY_ANY_NAME, DType
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
@@ -57,7 +57,7 @@ def to_lists(dtype: DType, array: HostArray) -> Any:
 
 def _from_bytes(arg: BufferArg, value: dict[str, Any]) -> HostArray:
     name, data = str(value.get("dtype")), value.get("data")
-    if not (dtype := DTYPES.get(name) or BY_LONG_NAME.get(name)) or not isinstance(data, bytes):
+    if not (dtype := BY_ANY_NAME.get(name)) or not isinstance(data, bytes):
         raise ArgumentMismatch(
             'an array is nested lists or, in msgpack, {"dtype": "f32", "shape": [2], "data": <bytes>}'
         )

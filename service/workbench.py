@@ -8,7 +8,7 @@ import numpy as np
 
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
-from kerndex.formats.errors import about
+from kerndex.formats.errors import Error
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.binder import Kernel
@@ -45,8 +45,10 @@ class Workbench:
         status[EXPIRES] = monotonic() + self.deadline
         try:
             call(*values)
-            with about(name):
-                self._synchronize(0)
+            self._synchronize(0)
+        except Error as error:
+            error.within(name)
+            raise
         finally:
             status[EXPIRES] = 0
 

@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
-from kerndex.formats.errors import Error, KernelCrashed, Unavailable, about
+from kerndex.formats.errors import Error, KernelCrashed, Unavailable
 from kerndex.formats.keys import Key
 from kerndex.launch.local import LocalSession
 from kerndex.registry.source import Source
@@ -81,17 +81,15 @@ def main(backend: str, control_fd: int, door_fd: int, status_fd: int) -> None:
 
 
 def _launch(bench: Workbench, body: bytearray, name: str, given: str, wanted: str, queued: float) -> bytes:
-    """Answer a plain HTTP launch. Its body is read here, so that the server never holds an array."""
+    """Answer a plain HTTP launch. Its arrays are made here, so that the server needs no numpy."""
     started = perf_counter()
     kernel = bench.kernel(name)
     loaded = perf_counter()
-    with about(name):
-        sent = bodies.decode(body, given).get("args", {})
-        arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
+    sent = bodies.decode(body, given).get("args", {})
+    arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
     call = kernel.bind(**arguments)
     produced = kernel.contract.name_outputs(call.outputs)
-    with about(name):
-        values.check_answer_size([array for array in produced.values() if array is not None], wanted)
+    values.check_answer_size([array for array in produced.values() if array is not None], wanted)
     bound = perf_counter()
     bench.launch(name, call)
     timings = {"queue": queued, "load": loaded - started, "bind": bound - loaded, "run": perf_counter() - bound}

@@ -16,7 +16,7 @@ import pytest
 import kerndex
 from kerndex.formats.variant import Variant
 from kerndex.registry.toolchain import find_nvcc
-from kerndex.registry.writer import Item, arrange, write_registry
+from kerndex.registry.writer import Item, order, write_registry
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES, KERNELS = ROOT / "examples", ROOT / "tests/kernels"
@@ -71,7 +71,8 @@ def variant(**fields):
 
 
 def write(path, *payloads_and_fields):
-    write_registry(path, arrange(Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields))
+    items = [Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields]
+    write_registry(path, sorted(items, key=lambda item: order(item.variant)))
     return kerndex.open(path)
 
 
