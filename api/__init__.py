@@ -27,6 +27,7 @@ from kerndex.formats.errors import (
 
 if TYPE_CHECKING:
     from kerndex.formats.artifact import KernelCallArtifact
+    from kerndex.formats.devices import Device
     from kerndex.formats.geometry import Geometry
     from kerndex.formats.keys import Key
     from kerndex.launch.binder import Kernel
@@ -34,9 +35,11 @@ if TYPE_CHECKING:
     from kerndex.launch.session import Session
     from kerndex.opening import Registry, connect, open
     from kerndex.registry.builder import build
+    from kerndex.registry.triton_kernels import from_triton
 
 _HOMES = {
     "Buffer": "launch.buffer",
+    "Device": "formats.devices",
     "Geometry": "formats.geometry",
     "Kernel": "launch.binder",
     "KernelCallArtifact": "formats.artifact",
@@ -45,6 +48,7 @@ _HOMES = {
     "Session": "launch.session",
     "build": "registry.builder",
     "connect": "opening",
+    "from_triton": "registry.triton_kernels",
     "open": "opening",
 }
 
@@ -55,6 +59,7 @@ __all__ = [
     "Conflict",
     "Corrupt",
     "DeadlineExceeded",
+    "Device",
     "DuplicateArtifact",
     "Error",
     "Geometry",
@@ -74,6 +79,7 @@ __all__ = [
     "Untrusted",
     "build",
     "connect",
+    "from_triton",
     "open",
 ]
 

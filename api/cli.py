@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that the quick ones start quickly."""
 
 import json
+import shlex
 import signal
 import sys
 from itertools import groupby
@@ -53,6 +54,39 @@ def _options(
 
 
 @app.command()
+def init(
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="A .c, .cpp, .cu or .ptx file with kernels.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The manifest, or - to print a draft.")] = Path(
+        "kernels.toml"
+    ),
+    arch: Annotated[str | None, typer.Option(help="The GPU to compile a .cu file for; by default sm_75.")] = None,
+    flags: Annotated[list[str] | None, typer.Option("--flag", help="For the compiler; repeatable.")] = None,
+) -> None:
+    """Draft a manifest for these files. With none, make a small project that builds and runs."""
+    from kerndex import starting
+    from kerndex.registry import drafting, starter
+
+    if not files and (arch or flags or str(output) == "-"):
+        raise kerndex.ArgumentMismatch("--arch, --flag and -o - go with a FILE")
+    if not output.parent.is_dir() and files:
+        raise kerndex.NotFound(f"there is no folder {output.parent}")
+    made = (
+        {output: drafting.draft(files, output.parent, arch, (*(flags or ()),))} if files else starting.project(output)
+    )
+    if str(output) == "-":
+        print(made[output], end="")
+        return
+    starting.write_new(made)
+    print(f"wrote {', '.join(map(str, made))}. {'Check the lines that it marks, then' if files else 'Next'}:")
+    print(f"  kerndex build {shlex.quote(str(output))}")
+    if not files:
+        registry = shlex.quote(f"{output.stem}.kdx")
+        print(f"  kerndex run {registry} {starter.KERNEL} --backend cpu 'x=[1,2]' 'y=[10,10]' a=2")
+
+
+@app.command()
 def build(
     manifest: Annotated[Path, typer.Argument(help="A TOML file that lists the kernels.")],
     output: Annotated[
@@ -89,13 +123,30 @@ def ls(
 
 
 @app.command()
-def show(source: Source, kernel: Name, as_json: AsJson = False) -> None:
-    """Show a kernel's contract and variants."""
+def show(
+    source: Source,
+    kernel: Name,
+    device: Annotated[
+        str | None, typer.Option(help="Judge the variants for this device, such as sm_86, not this machine's.")
+    ] = None,
+    driver: Annotated[str | None, typer.Option(help="The CUDA version of that GPU's driver, such as 12.4.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a kernel's contract and variants, which of them would run, and why the others would not."""
+    from kerndex.launch import machine
+
     artifacts = kerndex.open(source).artifacts(kernel)
-    if as_json:
-        print(json.dumps({"artifacts": [artifact.record for artifact in artifacts]}))
+    if device:
+        devices, gpu_problem = {device: kerndex.Device.of(device, driver)}, None
+    elif driver:
+        raise kerndex.ArgumentMismatch("--driver goes with --device")
     else:
-        print(display.printable("\n".join(display.describe(artifacts))))
+        devices, gpu_problem = machine.devices(any(artifact.format.startswith("cuda") for artifact in artifacts))
+    verdicts = display.judge(artifacts, devices, gpu_problem)
+    if as_json:
+        print(json.dumps({"artifacts": [{**each.record, "verdicts": verdicts[each]} for each in artifacts]}))
+    else:
+        print(display.printable("\n".join(display.describe(artifacts, verdicts))))
 
 
 @app.command()
@@ -183,6 +234,15 @@ def serve(
         print(f"serving {registry} ({display.count(keys, 'key')}) at {url}", flush=True)
 
     server.serve(registry, host, port, workers, announce)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show what this machine can build and run."""
+    from kerndex.doctor import examine, lines
+
+    report = examine()
+    print(json.dumps(report) if as_json else display.printable("\n".join(lines(report))))
 
 
 def _spare_source(source: str, output: Path) -> None:

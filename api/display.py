@@ -1,14 +1,21 @@
 """What the command line shows people."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from kerndex.formats.architectures import LAUNCHED_FORMATS
 from kerndex.formats.artifact import KernelCallArtifact
 
 if TYPE_CHECKING:
+    from kerndex.formats.devices import Device
     from kerndex.registry.progress import Progress
+
+Verdicts = dict[KernelCallArtifact, list[dict[str, Any]]]
+"""For each variant, what each device that takes its format makes of it."""
+
+_LABEL = 12
 
 
 def count(number: int, noun: str) -> str:
@@ -28,23 +35,50 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def describe(artifacts: Sequence[KernelCallArtifact]) -> Iterator[str]:
+def judge(
+    artifacts: Sequence[KernelCallArtifact], devices: Mapping[str, "Device"], gpu_problem: str | None
+) -> Verdicts:
+    from kerndex.formats.choice import rank
+
+    verdicts: Verdicts = {artifact: [] for artifact in artifacts}
+    for backend, device in devices.items():
+        fitting, rejected = rank((each for each in artifacts if each.format in device.formats), device)
+        for artifact in (*fitting, *rejected):
+            reason = rejected.get(artifact)
+            if artifact in fitting[1:]:
+                reason = f"fits, but {fitting[0].format} {fitting[0].arch} comes first"
+            verdict = {"backend": backend, "device": str(device), "chosen": not reason, "fits": artifact in fitting}
+            verdicts[artifact].append({**verdict, "reason": reason})
+    for artifact, found in verdicts.items():
+        if not found:
+            launches = artifact.format in LAUNCHED_FORMATS
+            reason = gpu_problem if launches and gpu_problem else "is for another backend"
+            reason = reason if launches else "is stored and served, and never launched"
+            found.append({"backend": None, "device": None, "chosen": False, "fits": False, "reason": reason})
+    return verdicts
+
+
+def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Iterator[str]:
     first = artifacts[0].variant
     yield first.key.name
     yield from (f"  {line}" for line in first.doc.splitlines())
     yield from _fields(first.contract.to_data(), "args", "bounds", "where", "in_place")
     for artifact in artifacts:
         yield f"\n{artifact.format} {artifact.arch}, {size(artifact.size)}"
+        for verdict in verdicts[artifact]:
+            word = "chosen" if verdict["chosen"] else "not used" if verdict["fits"] else "rejected"
+            device = verdict["device"] and f"on {verdict['device']}"
+            yield f"  {word:<{_LABEL}} {': '.join(filter(None, [device, verdict['reason']]))}"
         record = {**artifact.variant.to_data(), "sha256": artifact.sha256}
-        yield from _fields(record, "entry", "abi", "count", "params", "static", "grid", "block", "cluster")
-        yield from _fields(record, "shared", "align", "requires", "push_constants", "sha256")
+        yield from _fields(record, "entry", "abi", "count", "params", "static", "grid", "block", "cluster", "shared")
+        yield from _fields(record, "align", "requires", "ptx_version", "cuda_version", "push_constants", "sha256")
 
 
 def _fields(record: dict[str, Any], *names: str) -> Iterator[str]:
     for name in names:
         if value := record.get(name):
-            lines = value if name in ("args", "where", "static") else [_plain(value)]
-            yield from (f"  {name if index == 0 else '':<9} {line}" for index, line in enumerate(lines))
+            lines = filter(None, value if name in ("args", "where", "static") else [_plain(value)])
+            yield from (f"  {name if index == 0 else '':<{_LABEL}} {line}" for index, line in enumerate(lines))
 
 
 def _plain(value: Any, nested: bool = False) -> str:

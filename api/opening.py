@@ -7,6 +7,8 @@ from kerndex.formats.keys import Version
 from kerndex.registry.reader import Reader
 
 if TYPE_CHECKING:
+    from kerndex.formats.artifact import KernelCallArtifact
+    from kerndex.formats.devices import Device
     from kerndex.launch.binder import Kernel
     from kerndex.launch.local import LocalSession
     from kerndex.registry.fetching import ServedSource
@@ -21,6 +23,16 @@ class Registry:
         # The source's own methods, since one more call would be a tenth of a look-up.
         self.find, self.get, self.artifacts = source.find, source.get, source.artifacts
         self.keys, self.verify = source.keys, source.verify
+
+    def choose(self, target: str, version: Version = None, *, device: "Device") -> "KernelCallArtifact":
+        """The variant that a launch on `device` takes. With none, `unavailable` gives the reason against each."""
+        from kerndex.formats.choice import none_fits, rank
+
+        artifacts = self.artifacts(target, version)
+        fitting, rejected = rank(artifacts, device)
+        if not fitting:
+            raise none_fits(artifacts, device, rejected)
+        return fitting[0]
 
     def on(self, backend: str) -> "LocalSession":
         """A session in this process, on "cpu", "cuda" or "cuda:N"."""

@@ -18,7 +18,7 @@ from kerndex.service.wire import JSON, MSGPACK
 
 
 def run(kernel: Kernel, words: Sequence[str]) -> dict[str, Any]:
-    arguments = {}
+    arguments, listed = {}, []
     for word in words:
         name, equals, text = word.partition("=")
         if not equals:
@@ -26,6 +26,9 @@ def run(kernel: Kernel, words: Sequence[str]) -> dict[str, Any]:
         if name in arguments:
             raise ArgumentMismatch(f"{name} is given twice")
         arguments[name] = _read(kernel.contract, name, text)
+        if text.lstrip().startswith("["):
+            listed.append(name)
+    values.restore_axes(kernel.contract, arguments, listed)
     outputs = kernel.contract.name_outputs(kernel(**arguments))
     return {name: array for name, array in outputs.items() if array is not None}
 

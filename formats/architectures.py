@@ -9,9 +9,7 @@ ANY = "any"
 X86_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
 CPU_ARCHES = (*X86_LEVELS, "aarch64")
 CUDA_FORMATS = ("cuda_ptx", "cuda_cubin")
-# What a kernel may require of a GPU, and the compute capability that brought each.
-CUDA_FEATURES = {"tensor_cores": 70, "async_copy": 80, "clusters": 90, "tma": 90}
-CUDA_SUBGROUP = {"vote": 30, "ballot": 30, "shuffle": 30, "match": 70, "reduce": 80}
+LAUNCHED_FORMATS = ("cpu_object", *CUDA_FORMATS)
 
 _SM = re.compile(r"sm_([1-9][0-9]?)([0-9])([af]?)")
 
@@ -26,6 +24,22 @@ def parse_sm(arch: str) -> Sm:
     if not (match := _SM.fullmatch(arch)):
         raise InvalidArtifact(f"arch {arch!r:.40} is not a GPU architecture such as sm_80, sm_90a or sm_100f")
     return Sm(int(match[1]), int(match[2]), match[3])
+
+
+class Release(NamedTuple):
+    """Of CUDA or of PTX."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def parse_release(text: str) -> Release:
+    if not (match := re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4})", text)):
+        raise InvalidArtifact(f"{text!r:.40} is not a version such as 12.4")
+    return Release(int(match[1]), int(match[2]))
 
 
 def check_arch(format: str, arch: str) -> None:

@@ -1,24 +1,12 @@
 """Which variant a device should run. The device is described, so no rule here needs one to test."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 from kerndex.formats.architectures import closeness, misfit
 from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.devices import Device
+from kerndex.formats.errors import Unavailable
 from kerndex.formats.variant import Variant
-
-
-class Device(NamedTuple):
-    name: str
-    arch: str
-    formats: tuple[str, ...]
-    """Those that it launches, the preferred one first."""
-    units: int = 1
-    features: frozenset[str] = frozenset()
-    subgroup: frozenset[str] = frozenset()
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.arch})"
 
 
 def rank(
@@ -37,11 +25,26 @@ def rank(
     return fitting, rejected
 
 
+def none_fits(
+    artifacts: Sequence[KernelCallArtifact], device: Device, rejected: Mapping[KernelCallArtifact, str]
+) -> Unavailable:
+    reasons = "; ".join(f"{each.format} {each.arch} {rejected[each]}" for each in artifacts)
+    return Unavailable(f"{artifacts[0].key.name}: no variant runs on {device}: {reasons}")
+
+
 def _objection(variant: Variant, device: Device) -> str | None:
     if reason := misfit(variant.key.format, variant.arch, device.arch):
         return reason
-    if lacking := set(variant.features) - device.features:
-        return f"needs the feature {', '.join(sorted(lacking))}"
-    if lacking := set(variant.subgroup) - device.subgroup:
-        return f"needs the subgroup operation {', '.join(sorted(lacking))}"
+    if variant.ptx_version and device.newest_ptx and variant.ptx_version > device.newest_ptx:
+        return f"is PTX {variant.ptx_version}, but the driver reads up to {device.newest_ptx}"
+    # A driver runs the cubins of every toolkit of its own major version.
+    if variant.cuda_version and device.driver and variant.cuda_version.major > device.driver.major:
+        return f"was built by CUDA {variant.cuda_version}, but the driver is for {device.driver}"
+    for kind, needed, present in (
+        ("the dtype", variant.dtypes, device.dtypes),
+        ("the feature", variant.features, device.features),
+        ("the subgroup operation", variant.subgroup, device.subgroup),
+    ):
+        if lacking := [name for name in needed if name not in present]:
+            return f"needs {kind} {', '.join(lacking)}"
     return None

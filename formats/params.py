@@ -11,6 +11,7 @@ from kerndex.formats.expressions import Expression, parse_expression
 from kerndex.formats.fields import expect
 
 POINTER = DTYPES["u64"]
+UNTYPED = "ptr"
 MAX_NESTING = 8
 MAX_BYTES = 4096
 """The parameter space that every CUDA driver grants."""
@@ -29,6 +30,11 @@ class Leaf(NamedTuple):
     name: str = ""
     expression: Expression | None = None
 
+    @property
+    def is_untyped(self) -> bool:
+        """Whether it is a buffer that the entry may take as a pointer to anything."""
+        return self.text.startswith(f"{UNTYPED}:")
+
 
 Param: TypeAlias = "Leaf | list[Param]"
 """A list is a C struct, passed by value."""
@@ -43,6 +49,8 @@ def parse_param(source: object, declared: Declared, depth: int = 0) -> Param:
         return [parse_param(member, declared, depth + 1) for member in source]
     text = expect(source, str).strip()
     if match := re.fullmatch(r"(\w+)\s*:(.*)", text, re.DOTALL):
+        if match[1] == UNTYPED:
+            return _untyped(match[2].strip(), declared)
         return _typed(parse_scalar_dtype(match[1]), parse_expression(match[2]), declared)
     name = text.removeprefix("&").strip()
     if name not in declared:
@@ -58,11 +66,18 @@ def parse_param(source: object, declared: Declared, depth: int = 0) -> Param:
     return Leaf("pointer", POINTER, name, name)
 
 
+def _untyped(name: str, declared: Declared) -> Leaf:
+    if not isinstance(declared.get(name), BufferArg):
+        raise InvalidArtifact(f"{UNTYPED}: {name:.80} needs a buffer; a null pointer is 'u64: 0'")
+    return Leaf("pointer", POINTER, f"{UNTYPED}: {name}", name)
+
+
 def _typed(dtype: DType, expression: Expression, declared: Declared) -> Leaf:
     text = f"{dtype}: {expression}"
     arg = declared.get(expression.name or "")
     if isinstance(arg, ScalarArg | StaticArg) and not arg.dtype.is_integer:
-        if dtype != arg.dtype and (arg.dtype.name, dtype.name) != ("f32", "f64"):
+        widens = dtype.is_integer if arg.dtype.name == "bool" else (arg.dtype.name, dtype.name) == ("f32", "f64")
+        if dtype != arg.dtype and not widens:
             raise InvalidArtifact(f"{text}: {arg.name} is {arg.dtype}, and would be cast")
         return Leaf("scalar", dtype, text, arg.name)
     if dtype.name == "bool":

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kerndex.formats.architectures import ANY, CUDA_FORMATS, check_arch
+from kerndex.formats.architectures import ANY, CUDA_FORMATS, check_arch, parse_release
 from kerndex.formats.arguments import parse_static
 from kerndex.formats.contract import Contract, check_unique
 from kerndex.formats.dtypes import DTYPES, parse_dtype
@@ -31,7 +31,7 @@ class Variant:
         self.arch = field(data, "arch", str, ANY)
         check_arch(self.key.format, self.arch)
         self.entry = field(data, "entry", str)
-        if not re.fullmatch(r"[!-~]{1,4096}", self.entry):
+        if not re.fullmatch(r"[!-~][ -~]{0,65535}", self.entry):
             raise InvalidArtifact(f"entry {self.entry!r:.80} is not a symbol's name")
         self.doc = field(data, "doc", str, "")
         self.contract = Contract(data)
@@ -57,12 +57,18 @@ class Variant:
             **self.rule.to_data(),
             "align": dict(sorted(self.align.items())),
             "requires": {"dtypes": self.dtypes, "features": self.features, "subgroup": self.subgroup},
+            "ptx_version": self.ptx_version and str(self.ptx_version),
+            "cuda_version": self.cuda_version and str(self.cuda_version),
             "fingerprint": self.contract.fingerprint,
             "abi": self.abi if self.key.format == "cpu_object" else None,
             "count": self.count.expression.to_data() if self.count and self.count.expression else None,
             "push_constants": self.push_constants,
         }
         return {name: value for name, value in data.items() if value is not None}
+
+    @property
+    def declared(self) -> Declared:
+        return {arg.name: arg for arg in self.contract.args} | self.static
 
     @property
     def operands(self) -> list[Leaf]:
@@ -111,7 +117,7 @@ class Variant:
 
     def _read_params(self, data: Mapping[str, Any]) -> None:
         contract = self.contract
-        declared: Declared = {arg.name: arg for arg in contract.args} | self.static
+        declared = self.declared
         sources = field(data, "params", list, list(declared))
         strides = {
             stride_name(name, axis): (name, axis)
@@ -158,10 +164,13 @@ class Variant:
                     raise InvalidArtifact(f"{alignment} is not a power of two up to {MAX_ALIGNMENT}")
         requires = field(data, "requires", dict, {})
         with about("requires"):
-            stated = {parse_dtype(name).name for name in strings(requires, "dtypes")}
-            self.dtypes = sorted(stated.union(arg.dtype.name for arg in self.contract.args))
+            self.dtypes = sorted({parse_dtype(name).name for name in strings(requires, "dtypes")})
             self.features = sorted(set(strings(requires, "features")))
             self.subgroup = sorted(set(strings(requires, "subgroup")))
+        self.ptx_version, self.cuda_version = (
+            parse_release(field(data, name, str)) if name in data else None for name in ("ptx_version", "cuda_version")
+        )
+        """The PTX that it is written in; the toolkit that made a cubin."""
 
     def _push_constants(self) -> dict[str, Any]:
         # SPIR-V has no bool in memory; shaders take one as a 32-bit integer.

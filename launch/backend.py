@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from kerndex.formats.choice import Device
+from kerndex.formats.devices import Device
 from kerndex.formats.geometry import Geometry, Limits
 from kerndex.formats.variant import Variant
 from kerndex.launch.arrays import HostArray

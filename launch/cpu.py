@@ -5,28 +5,19 @@ import ctypes
 import itertools
 import mmap
 import os
-import platform
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
-from kerndex.formats.choice import Device
 from kerndex.formats.errors import InvalidArtifact, LimitExceeded, Unavailable
-from kerndex.formats.symbols import without_unique_symbols
+from kerndex.formats.payloads.symbols import without_unique_symbols
 from kerndex.formats.variant import MAX_ALIGNMENT, Variant
-from kerndex.launch import arrays
+from kerndex.launch import arrays, machine
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
 from kerndex.launch.cpu_entry import CpuEntry
 
-# What each level of the x86-64 psABI adds, as /proc/cpuinfo spells it.
-_X86_LEVELS = {
-    "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
-    "x86-64-v3": {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"},
-    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
-}
 _OPENMP = (b"libgomp.so.1", b"libomp.so", b"libomp.so.5")
 _HUGE_PAGE = 1 << 21
 
@@ -37,18 +28,6 @@ _loads = itertools.count(1)
 
 def open_backend(index: int) -> Backend:
     return _Cpu()
-
-
-def describe(cpuinfo: str, machine: str, units: int) -> Device:
-    first = cpuinfo.partition("\n\n")[0]
-    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())}
-    features = frozenset(facts.get("flags", facts.get("Features", "")).split())
-    arch = machine.replace("x86_64", "x86-64")
-    for level, needed in _X86_LEVELS.items():
-        if not needed <= features:
-            break
-        arch = level
-    return Device(facts.get("model name", "CPU"), arch, ("cpu_object",), units, features)
 
 
 class _Heap:
@@ -70,7 +49,7 @@ class _Cpu:
     place = arrays.HOST
 
     def __init__(self) -> None:
-        self.device = describe(Path("/proc/cpuinfo").read_text(), platform.machine(), len(os.sched_getaffinity(0)))
+        self.device = machine.cpu()
         self.memory: Allocator = _Heap()
         self.host_memory: Allocator = self.memory
 

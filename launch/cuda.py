@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 
 from cuda.bindings import driver
 
-from kerndex.formats.architectures import CUDA_FEATURES, CUDA_SUBGROUP
-from kerndex.formats.choice import Device
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, Unavailable
 from kerndex.formats.geometry import Limits
 from kerndex.formats.variant import Variant
@@ -15,7 +13,7 @@ from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
 from kerndex.launch.cuda_copies import Copier, PinnedMemory
-from kerndex.launch.cuda_driver import Context, check, failure
+from kerndex.launch.cuda_driver import Context, check, describe, failure
 from kerndex.launch.cuda_entry import CudaEntry
 
 _PORTABLE_CLUSTER = 8
@@ -41,15 +39,7 @@ class _Cuda:
     def __init__(self, index: int) -> None:
         context = self._context = Context(index)
         self._index, self.place = index, f"cuda:{index}"
-        capability = 10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR")
-        self.device = Device(
-            name=check(driver.cuDeviceGetName(256, context.device)).partition(b"\0")[0].decode(),
-            arch=f"sm_{capability}",
-            formats=("cuda_cubin", "cuda_ptx"),
-            units=context.attribute("MULTIPROCESSOR_COUNT"),
-            features=frozenset(name for name, since in CUDA_FEATURES.items() if capability >= since),
-            subgroup=frozenset(name for name, since in CUDA_SUBGROUP.items() if capability >= since),
-        )
+        self.device = describe(index)
         grid, block = ([context.attribute(f"MAX_{part}_DIM_{axis}") for axis in "XYZ"] for part in ("GRID", "BLOCK"))
         self._limits = Limits(
             grid=(grid[0], grid[1], grid[2]),
@@ -123,5 +113,5 @@ class _Module:
         with self._context:
             status, function = driver.cuModuleGetFunction(self._handle, variant.entry.encode())
             if status == driver.CUresult.CUDA_ERROR_NOT_FOUND:
-                raise InvalidArtifact(f'the payload has no entry {variant.entry} (C++ needs extern "C")')
+                raise InvalidArtifact(f"the payload has no entry {variant.entry}")
             return CudaEntry(self, self._context, check((status, function)), variant, self._limits)

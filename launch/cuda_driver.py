@@ -1,10 +1,12 @@
-"""The CUDA driver's results as kerndex errors, and a device's primary context."""
+"""The CUDA driver's results as kerndex errors, its devices, and a device's primary context."""
 
 from typing import Any
 
 from cuda.bindings import driver
 
-from kerndex.formats.errors import Error, KernelCrashed, LimitExceeded, Unavailable
+from kerndex.formats.architectures import Release
+from kerndex.formats.devices import Device, describe_gpu
+from kerndex.formats.errors import Error, KernelCrashed, LimitExceeded, Unavailable, about
 
 _OUT_OF_ROOM = {2, 701}
 """Out of memory; too many registers or threads."""
@@ -26,23 +28,42 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def count_gpus() -> int:
+    try:
+        check(driver.cuInit(0))
+    except RuntimeError:
+        raise Unavailable("no NVIDIA driver is installed") from None
+    return int(check(driver.cuDeviceGetCount()))
+
+
+def describe(index: int) -> Device:
+    device = check(driver.cuDeviceGet(index))
+    name = check(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    major, minor, units = (
+        _attribute(device, each)
+        for each in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    version = check(driver.cuDriverGetVersion())
+    return describe_gpu(name, 10 * major + minor, units, Release(version // 1000, version % 1000 // 10))
+
+
+def _attribute(device: Any, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(driver.cuDeviceGetAttribute(attribute, device)))
+
+
 class Context:
     """The primary context, which torch and CuPy use too. `with` leaves the caller's own as it was."""
 
     def __init__(self, index: int) -> None:
-        try:
-            check(driver.cuInit(0))
-            if index >= (count := check(driver.cuDeviceGetCount())):
+        with about(f"cuda:{index} cannot be used"):
+            if index >= (count := count_gpus()):
                 raise Unavailable(f"there are {count} GPUs")
-        except (RuntimeError, Unavailable) as error:
-            cause = error if isinstance(error, Unavailable) else "no NVIDIA driver is installed"
-            raise Unavailable(f"cuda:{index} cannot be used: {cause}") from None
-        self.device = check(driver.cuDeviceGet(index))
-        self._handle = check(driver.cuDevicePrimaryCtxRetain(self.device))
+        self._device = check(driver.cuDeviceGet(index))
+        self._handle = check(driver.cuDevicePrimaryCtxRetain(self._device))
 
     def attribute(self, name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(driver.cuDeviceGetAttribute(attribute, self.device)))
+        return _attribute(self._device, name)
 
     def dispose(self, release: Any, handle: Any) -> None:
         """Free something once the device is idle. Finalisers call this, so it raises nothing."""

@@ -1,7 +1,8 @@
 """A session in this process."""
 
-from kerndex.formats.choice import Device, rank
+from kerndex.formats.choice import none_fits, rank
 from kerndex.formats.contract import Shape
+from kerndex.formats.devices import Device
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Unavailable, about
 from kerndex.formats.keys import Version
@@ -44,8 +45,7 @@ class LocalSession(Session):
                     rejected[artifact] = str(error)
                 else:
                     return LocalExecutor(self.runtime, artifact.variant, entry)
-            reasons = "; ".join(f"{each.format} {each.arch} {rejected[each]}" for each in artifacts)
-            raise Unavailable(f"no variant runs on {self.device}: {reasons}")
+        raise none_fits(artifacts, self.device, rejected)
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         return _PooledMemory.create(self.runtime, dtype, shape, contents)

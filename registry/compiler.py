@@ -36,29 +36,28 @@ class Compiler:
     every file that the compiler read. Contents decide, never times.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self._digests: dict[str, str | None] = {}
+    def __init__(self) -> None:
+        self._digests: dict[Path, str | None] = {}
 
     def run(self, command: Command) -> Compiled:
-        identity = [str(self._folder), command.words, [os.environ.get(name) for name in _ENVIRONMENT]]
+        identity = [str(command.folder), command.words, [os.environ.get(name) for name in _ENVIRONMENT]]
         slot = cache_folder("build") / xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
-        if output := self._current(slot):
+        if output := self._current(command, slot):
             return Compiled(output, reused=True)
         slot.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=slot) as scratch:
             return self._compile(command, slot, Path(scratch))
 
-    def _current(self, slot: Path) -> Path | None:
+    def _current(self, command: Command, slot: Path) -> Path | None:
         try:
             stamp = json.loads((slot / "stamp.json").read_bytes())
         except (OSError, ValueError):
             return None
         output = slot / f"{stamp['output']}.bin"
         for name, digest in stamp["inputs"].items():
-            if name not in self._digests:
-                self._digests[name] = _digest(self._folder / name)
-            if self._digests[name] != digest:
+            if (path := command.folder / name) not in self._digests:
+                self._digests[path] = _digest(path)
+            if self._digests[path] != digest:
                 return None
         return output if _digest(output) == stamp["output"] else None
 
@@ -69,19 +68,19 @@ class Compiler:
         words = [*command.words, "-MD", "-MT", _RULE, "-MF", "/dev/stdout", "-o", str(made)]
         if "-shared" in words:
             words.append("-Wl,--trace")
-        result = subprocess.run(words, cwd=self._folder, stdin=subprocess.DEVNULL, capture_output=True)
+        result = subprocess.run(words, cwd=command.folder, stdin=subprocess.DEVNULL, capture_output=True)
         messages = result.stderr.decode(errors="replace").rstrip()
         if result.returncode or not made.exists():
             raise InvalidArtifact(f"{command.source} did not compile:\n$ {shlex.join(command.words)}\n{messages}")
 
         needed, possible = _inputs(command, os.fsdecode(result.stdout))
-        needed |= {name for name in possible if os.path.isfile(self._folder / name)}
-        inputs = {name: _digest(self._folder / name) for name in sorted(needed | _shadows(command, needed))}
+        needed |= {name for name in possible if os.path.isfile(command.folder / name)}
+        inputs = {name: _digest(command.folder / name) for name in sorted(needed | _shadows(command, needed))}
         digest = _digest(made)
         output = made.replace(slot / f"{digest}.bin")
         # A file that changed while the compiler ran may have been read before the change: trust nothing then.
         present = needed | {name for name, known in inputs.items() if known}
-        if all(inputs[name] and (self._folder / name).stat().st_ctime_ns <= started for name in present):
+        if all(inputs[name] and (command.folder / name).stat().st_ctime_ns <= started for name in present):
             (scratch / "stamp").write_text(json.dumps({"output": digest, "inputs": inputs}))
             (scratch / "stamp").replace(slot / "stamp.json")
         for older in set(slot.glob("*.bin")) - {output}:

@@ -1,17 +1,21 @@
-"""The manifest: TOML, checked by pydantic, unfolded into one recipe for each variant."""
+"""The manifest: TOML or Python data, checked by pydantic, unfolded into one recipe for each variant."""
 
+import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from kerndex.formats.contract import Contract
 from kerndex.formats.errors import InvalidArtifact, about, suggest
 from kerndex.formats.keys import FORMATS, Key
+from kerndex.formats.params import MAX_NESTING
 from kerndex.registry.files import open_input
+
+Axes = Annotated[list[Any], BeforeValidator(lambda axes: [axes] if isinstance(axes, int | str) else axes)]
 
 
 class _Table(BaseModel):
@@ -34,9 +38,9 @@ class Requires(_Table):
 class _Launch(_Table):
     """What a kernel sets for all its builds, and a build may set for itself."""
 
-    grid: list[Any] = []
-    block: list[Any] = []
-    cluster: list[Any] = []
+    grid: Axes = []
+    block: Axes = []
+    cluster: Axes = []
     shared: Any = 0
     align: dict[str, int] = {}
     requires: Requires = Requires()
@@ -49,6 +53,7 @@ class Build(_Launch):
     entry: str
     source: str | None = None
     file: str | None = None
+    payload: bytes | None = None
     arch: str | list[str] | None = None
     abi: str = "plain"
     count: Any = None
@@ -77,8 +82,10 @@ class Recipe(NamedTuple):
     fields: dict[str, Any]
     """Its record, but for the architecture."""
     arch: str | None
-    path: str
-    """Relative to the manifest."""
+    folder: Path
+    name: str
+    """Of its source or file, relative to the folder."""
+    content: Path | bytes
     is_source: bool
     flags: tuple[str, ...]
 
@@ -93,15 +100,44 @@ def read_manifest(path: Path) -> list[Recipe]:
             document = tomllib.loads(file.read().decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise InvalidArtifact(f"it is not TOML in UTF-8: {error}") from None
-        try:
-            manifest = Manifest.model_validate(document)
-        except ValidationError as error:
-            problems = dict.fromkeys(_explain(problem, document) for problem in error.errors()[:20])
-            raise InvalidArtifact("\n  ".join(problems)) from None
-        return [recipe for kernel in manifest.kernel for recipe in _recipes(kernel)]
+        return [recipe for kernel in _validate(document) for recipe in _recipes(kernel, path.parent, f"{path}: ")]
 
 
-def _recipes(kernel: Kernel) -> Iterator[Recipe]:
+def read_kernel(kernel: object, number: int) -> list[Recipe]:
+    """One `[[kernel]]` as a dict. Its paths are relative to the working directory."""
+    if not isinstance(kernel, Mapping):
+        raise InvalidArtifact(f"kernel {number} is {kernel!r:.60}, but must be a dict, or the path of a manifest")
+    return list(_recipes(_validate({"kernel": [_as_toml(kernel)]}, number)[0], Path(), ""))
+
+
+def check_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A kernel's own keys, without builds, once their names and types are right."""
+    kernel = _validate({"kernel": [{**_as_toml(fields), "build": []}]})[0]
+    return kernel.model_dump(exclude_unset=True, exclude={"build"})
+
+
+def _as_toml(value: Any, depth: int = 0) -> Any:
+    """Python has several spellings for each of TOML's types, and None for a key that is left out."""
+    if depth > 2 * MAX_NESTING:
+        raise InvalidArtifact("a kernel's lists or dicts nest too deep")
+    if isinstance(value, Mapping):
+        return {name: _as_toml(each, depth + 1) for name, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [_as_toml(each, depth + 1) for each in value]
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _validate(document: dict[str, Any], first: int = 1) -> list[Kernel]:
+    try:
+        return Manifest.model_validate(document).kernel
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem, document, first) for problem in error.errors()[:20])
+        raise InvalidArtifact("\n  ".join(problems)) from None
+
+
+def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
     common = kernel.model_dump(exclude_unset=True, exclude={"build"})
     name = f"{kernel.target}.v{kernel.version}"
     if not kernel.build:
@@ -113,22 +149,35 @@ def _recipes(kernel: Kernel) -> Iterator[Recipe]:
         label = f"{name}, build {number}"
         if build.format not in FORMATS:
             raise InvalidArtifact(f"{label}: unknown format {build.format!r}; {suggest(build.format, FORMATS)}")
-        if (build.source is None) == (build.file is None):
-            raise InvalidArtifact(f"{label}: give either source (to compile) or file (already built)")
+        if [build.source, build.file, build.payload].count(None) != 2:
+            inline = "" if origin else " or payload (its bytes)"
+            raise InvalidArtifact(f"{label}: give either source (to compile) or file (already built){inline}")
         if build.arch == []:
             raise InvalidArtifact(f"{label}: arch is an empty list")
-        own = build.model_dump(exclude_unset=True, exclude={"source", "file", "arch", "flags"})
+        if any("\0" in word for word in (build.source or "", build.file or "", *build.flags)):
+            raise InvalidArtifact(f"{label}: a path or flag cannot hold a NUL")
+        fields = common | build.model_dump(exclude_unset=True, exclude={"source", "file", "payload", "arch", "flags"})
         path = build.source or build.file or ""
+        content = folder / path if build.payload is None else build.payload
         for arch in build.arch if isinstance(build.arch, list) else [build.arch]:
-            yield Recipe(f"{label} ({build.format})", common | own, arch, path, build.file is None, (*build.flags,))
+            yield Recipe(
+                label=f"{origin}{label} ({build.format})",
+                fields=fields,
+                arch=arch,
+                folder=folder.absolute(),
+                name=path or "payload",
+                content=content,
+                is_source=build.source is not None,
+                flags=(*build.flags,),
+            )
 
 
-def _explain(problem: ErrorDetails, document: dict[str, Any]) -> str:
+def _explain(problem: ErrorDetails, document: dict[str, Any], first: int) -> str:
     steps, places = list(problem["loc"]), []
     table: type[_Table] = Manifest
     if len(steps) > 2 and steps[0] == "kernel" and isinstance(steps[1], int):
         target = document["kernel"][steps[1]].get("target")
-        places.append(target if isinstance(target, str) else f"kernel {steps[1] + 1}")
+        places.append(target if isinstance(target, str) else f"kernel {steps[1] + first}")
         steps, table = steps[2:], Kernel
     if len(steps) > 2 and steps[0] == "build" and isinstance(steps[1], int):
         places.append(f"build {steps[1] + 1}")

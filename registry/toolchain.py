@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import sysconfig
@@ -24,11 +25,15 @@ _LEVEL_FLAGS = {
     "x86-64-v3": ("-mavx", "-mfma", "-mbmi", "-mf16c", "-mlzcnt", "-mmovbe"),
     "x86-64-v2": ("-msse3", "-mssse3", "-msse4", "-mpopcnt"),
 }
+_HIDING = re.compile(r"-s|-Wl,(-[sS]|--strip-\w+)|-g(?!en|cc).*|-fdebug-types-section|-lineinfo|--generate-line-info")
+"""Flags that would strip debug information, lessen it or move it elsewhere."""
 
 
 class Command(NamedTuple):
     """A compiler's command line, but for the names of its outputs."""
 
+    folder: Path
+    """Where it runs."""
     source: str
     words: tuple[str, ...]
 
@@ -42,7 +47,7 @@ def find_nvcc() -> str | None:
     return shutil.which(os.environ.get("NVCC") or "nvcc", path=os.pathsep.join(folders))
 
 
-def cuda_command(source: str, format: str, arch: str, flags: tuple[str, ...]) -> Command:
+def cuda_command(folder: Path, source: str, format: str, arch: str, flags: tuple[str, ...]) -> Command:
     if not (nvcc := find_nvcc()):
         raise Unavailable(
             f"{source} needs nvcc, which was not found. Install the CUDA toolkit or kerndex's nvcc extra, "
@@ -51,10 +56,10 @@ def cuda_command(source: str, format: str, arch: str, flags: tuple[str, ...]) ->
     if unsafe := set(source) & set('$`"\\'):
         raise InvalidArtifact(f"nvcc passes file names through a shell, so {source} must not contain {min(unsafe)}")
     kind = "-ptx" if format == "cuda_ptx" else "-cubin"
-    return Command(source, (os.path.abspath(nvcc), kind, f"-arch={arch}", *flags, _operand(source)))
+    return Command(folder, source, (os.path.abspath(nvcc), kind, f"-arch={arch}", *flags, _operand(source)))
 
 
-def cpu_command(source: str, arch: str, flags: tuple[str, ...], is_cxx: bool) -> Command:
+def cpu_command(folder: Path, source: str, arch: str, flags: tuple[str, ...], is_cxx: bool) -> Command:
     """Compile a source, or take a relocatable object, and link it into a library that needs no compiler."""
     for flag in flags:
         if flag.startswith(("-march=", "-mcpu=")):
@@ -63,17 +68,31 @@ def cpu_command(source: str, arch: str, flags: tuple[str, ...], is_cxx: bool) ->
         if level and misfit("cpu_object", level, arch):
             raise InvalidArtifact(f'flags: {flag} uses instructions that {arch} lacks; set arch = "{level}"')
     words = [
-        *_cpu_compiler(cpu_family(arch), is_cxx),
+        *cpu_compiler(cpu_family(arch), is_cxx),
         *("-O3", "-fPIC", "-shared", f"-march={'armv8-a' if arch == 'aarch64' else arch}", f"-I{INCLUDE}"),
         # A kernel's calls to its own functions stay in it, even where libc has the same name.
         "-Wl,-Bsymbolic",
         "-Wl,--no-undefined",
     ]
     # Libraries among the flags must follow the code that uses them.
-    return Command(source, (*words, _operand(source), *flags, "-lm"))
+    return Command(folder, source, (*words, _operand(source), *flags, "-lm"))
 
 
-def _cpu_compiler(family: str, is_cxx: bool) -> list[str]:
+def describing(command: Command) -> Command:
+    """The same with full debug information, which holds the prototypes. What it makes is read, and never stored."""
+    words = [word for word in command.words if not _HIDING.fullmatch(word)]
+    if words[1] in ("-ptx", "-cubin"):
+        return command._replace(words=(words[0], "-ptx", *words[2:], "-G", "-w"))
+    # Optimised as before, since intrinsics that need constants may not compile otherwise.
+    return command._replace(words=(*words, "-g", "-fno-lto", "-w"))
+
+
+def without_arch(command: Command) -> Command:
+    """Equal for commands that differ only in the architecture, or in making PTX or a cubin."""
+    return command._replace(words=tuple(w for w in command.words if not re.fullmatch("-ptx|-cubin|-m?arch=.*", w)))
+
+
+def cpu_compiler(family: str, is_cxx: bool) -> list[str]:
     if family == HOST_FAMILY:
         name, *options = shlex.split(os.environ.get("CXX" if is_cxx else "CC", "")) or ["c++" if is_cxx else "cc"]
     else:

@@ -21,7 +21,7 @@ def decode(body: bytes | bytearray, kind: str) -> Any:
         return msgpack.unpackb(body) if kind == MSGPACK else from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise ArgumentMismatch(
-            f"it is not valid {'msgpack' if kind == MSGPACK else 'JSON'}: {error or type(error).__name__}"
+            f"it is not valid {'msgpack' if kind == MSGPACK else 'JSON'}: {str(error) or type(error).__name__}"
         ) from None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded, Unavailable
 from kerndex.formats.keys import split_backend
+from kerndex.launch.machine import may_have_gpu
 from kerndex.registry.source import Source
 from kerndex.service.process import WorkerProcess
 
@@ -106,7 +107,9 @@ class Supervisor:
     def __init__(self, source: Source, workers: int | None = None) -> None:
         self._source, self._workers = source, workers
         self.crews: dict[str, Crew] = {}
-        for backend in ["cpu", *(["cuda"] if _may_have_gpu() else [])]:
+        # If this guess is wrong, a worker is started on demand, or says why it cannot be.
+        has_cuda = may_have_gpu() and importlib.util.find_spec("cuda") is not None
+        for backend in ["cpu", "cuda"] if has_cuda else ["cpu"]:
             self.crew(backend).spawn_early()
 
     def crew(self, backend: str) -> Crew:
@@ -136,8 +139,3 @@ class Supervisor:
             yield
         finally:
             await asyncio.gather(*(crew.close() for crew in self.crews.values()))
-
-
-def _may_have_gpu() -> bool:
-    """Judged without touching CUDA. If this is wrong, a worker is started on demand, or says why it cannot be."""
-    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))) and importlib.util.find_spec("cuda") is not None

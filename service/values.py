@@ -1,6 +1,7 @@
 """Arguments and outputs as plain data: nested lists, or a dtype, a shape and bytes."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,23 @@ def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
             return _with_specials([value], kind)[0] if isinstance(value, float | str) else value
         arg = contract.buffers[name]
         return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value, kind)
+
+
+def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collection[str]) -> None:
+    """Nested lists cannot show the axes after an empty one. Take those from the rest of the call, or else as 0."""
+    if not listed:
+        return
+    short = {}
+    known = {name: value for name, value in arguments.items() if type(value) is int}
+    for name, array in arguments.items():
+        if name in contract.buffers and isinstance(array, np.ndarray) and (axes := contract.buffers[name].shape):
+            known |= {axis.name: extent for axis, extent in zip(axes, array.shape, strict=False) if axis.name}
+            if name in listed and not array.size:
+                short[name] = axes[array.ndim :]
+    for name, axes in short.items():
+        later = [axis.evaluate(known) if axis.names <= known.keys() else 0 for axis in axes]
+        shape = check_shape([*arguments[name].shape, *later])
+        arguments[name] = arrays.host_zeros(contract.buffers[name].dtype, shape)
 
 
 def check_answer_size(outputs: list[HostArray], kind: str) -> None:

@@ -87,6 +87,7 @@ def _launch(bench: Workbench, body: bytearray, name: str, given: str, wanted: st
     loaded = perf_counter()
     sent = bodies.decode(body, given).get("args", {})
     arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
+    values.restore_axes(kernel.contract, arguments, [key for key, value in sent.items() if type(value) is list])
     call = kernel.bind(**arguments)
     produced = kernel.contract.name_outputs(call.outputs)
     values.check_answer_size([array for array in produced.values() if array is not None], wanted)

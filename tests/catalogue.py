@@ -43,7 +43,7 @@ PROBES = [
             f"copy_{name}",
             [f"x: in {name}[m, n]", f"y: out {name}[m, n]"],
             "copy_bytes",
-            params=["x", "y", f"u64: m * n * {dtype.size}"],
+            params=["ptr: x", "ptr: y", f"u64: m * n * {dtype.size}"],
         )
         for name, dtype in DTYPES.items()
     ),
@@ -68,6 +68,10 @@ PROBES = [
         2,
     ),
     probe("forgetful", ["y: out i32[n]", "n: u32"], params=["y"]),
+    probe("flat", ["y: out i32[m * n]", "m: u32", "n: u32"], "forgetful", params=["y"]),
+    probe("area", ["x: in u8[m, n, 0]", "y: zeroed u32[1]"], "count_up", params=["y", "u32: m * n"]),
+    probe("area_exact", ["x: in u8[m, n, 0]", "y: out u64[1]"], "store", params=["y", "u64: m * n"]),
+    probe("where", ["x: in u8[*]", "y: out u64[1]"], "store", params=["y", "ptr: x"]),
     probe("crash", ["y: inout i32[1]", "where: u64"]),
     probe("spin", ["y: inout i32[1]", "turns: u64"]),
     probe(
@@ -93,6 +97,5 @@ PROBES = [
         grid=["n"],
         cluster=[2],
     ),
-    probe("wrong_width", ["y: inout i32[1]", "where: u32"], "crash", [CUDA]),
     probe("needs_more", ["y: out i32[1]"], "write_one", [CPU], requires={"features": ["telepathy"]}),
 ]

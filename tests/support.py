@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -24,6 +25,7 @@ KERNDEX = [sys.executable, "-m", "kerndex"]
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
 needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="nvcc is not installed")
+needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 needs_gpu = pytest.mark.skipif(not (HAS_GPU and find_nvcc()), reason="there is no NVIDIA GPU, or no nvcc")
 
 
@@ -74,6 +76,28 @@ def write(path, *payloads_and_fields):
     items = [Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields]
     write_registry(path, sorted(items, key=lambda item: order(item.variant)))
     return kerndex.open(path)
+
+
+def built(folder, *builds, **kernel):
+    """The registry of one kernel, k, whose builds are PTX unless they say otherwise."""
+    builds = [{"format": "cuda_ptx", "entry": "k", **build} for build in builds]
+    kerndex.build({"target": "k", "version": 1, "args": ["y: out i32[1]"], **kernel, "build": builds}, folder / "k.kdx")
+    return kerndex.open(folder / "k.kdx")
+
+
+def ptx(parameters=".param .u64 y", directives="", body="ret;", before="", version="7.0", arch="sm_75"):
+    head = f".version {version}\n.target {arch}\n.address_size 64\n{before}\n"
+    return f"{head}.visible .entry k({parameters})\n{directives}\n{{\n{body}\n}}\n".encode()
+
+
+def ptx_writing(value, **kind):
+    return ptx(body=f".reg .b64 %a; ld.param.u64 %a, [y]; st.u32 [%a], {value}; ret;", **kind)
+
+
+def nvcc(folder, source, *options, name="k.cu"):
+    (folder / name).write_text(source)
+    subprocess.run([find_nvcc(), *options, name, "-o", "k.out"], cwd=folder, check=True)
+    return (folder / "k.out").read_bytes()
 
 
 def cli(*words, cwd=None, **environment):

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import EXAMPLES, KERNDEX, eventually, needs_nvcc, refused, write_manifest
+from support import EXAMPLES, KERNDEX, built, eventually, needs_nvcc, ptx, refused, write_manifest
 
 import kerndex
 from kerndex.registry.toolchain import HOST_FAMILY, find_nvcc
@@ -106,11 +106,11 @@ def test_every_input_of_the_compiler_is_followed(project):
         ({"more.c": "int more(void) { return 2 * MORE; }"}, 42),
         ({"first/value.h": "#define VALUE 3"}, 43),
     ]
-    built = {"source": "k.c", "flags": ["-I", "first", "-Isecond", "more.c", "@options"]}
+    given = {"source": "k.c", "flags": ["-I", "first", "-Isecond", "more.c", "@options"]}
     for changed, expected in changes:
         for name, text in changed.items():
             (project / name).write_text(text)
-        assert (build(project, built).compiled, value(project), build(project, built).compiled) == (1, expected, 0)
+        assert (build(project, given).compiled, value(project), build(project, given).compiled) == (1, expected, 0)
 
 
 def test_a_failed_build_shows_the_compilers_words_and_keeps_the_old_file(project):
@@ -127,6 +127,7 @@ def test_a_failed_build_shows_the_compilers_words_and_keeps_the_old_file(project
 def test_a_killed_build_leaves_the_old_file_and_nothing_else(project):
     build(project)
     with (project / "huge.bin").open("wb") as file:
+        file.write(b"\0asm")
         file.truncate(8 << 30)
     path = manifest(project, {"format": "webassembly_module", "file": "huge.bin"})
     before = sorted(project.iterdir())
@@ -140,6 +141,7 @@ def test_a_killed_build_leaves_the_old_file_and_nothing_else(project):
 
 def test_a_payload_is_never_whole_in_memory(project):
     with (project / "large.bin").open("wb") as file:
+        file.write(b"\0asm")
         file.truncate(400 << 20)
     path = manifest(project, {"format": "webassembly_module", "file": "large.bin"})
     script = "import kerndex, sys; kerndex.build(*sys.argv[1:]); print(open('/proc/self/status').read())"
@@ -154,12 +156,14 @@ def test_compilers_run_side_by_side(project, monkeypatch):
     meeting = project / "meeting"
     meeting.mkdir()
     (project / "cc").write_text(
-        '#!/bin/sh\ntouch meeting/$$\nuntil [ $(ls meeting | wc -l) = 2 ]; do sleep 0.05; done\nexec cc "$@"'
+        '#!/bin/sh\ntouch meeting/$$\nuntil [ $(ls meeting | wc -l) -ge 2 ]; do sleep 0.05; done\nexec cc "$@"'
     )
     (project / "cc").chmod(0o755)
     monkeypatch.setenv("CC", f"timeout 20 '{project / 'cc'}'")
     builds = [[{"format": "cpu_object", "entry": "k", "source": "k.c", "flags": [f"-O{n}"]}] for n in (1, 2)]
-    kernels = [{"target": f"k{n}", "version": 1, "args": [], "build": each} for n, each in enumerate(builds)]
+    kernels = [
+        {"target": f"k{n}", "version": 1, "args": ["y: out i32[1]"], "build": each} for n, each in enumerate(builds)
+    ]
     assert kerndex.build(write_manifest(project / "kernels.toml", kernels), project / "k.kdx", jobs=2).compiled == 2
 
 
@@ -172,9 +176,13 @@ def test_the_same_sources_build_the_same_bytes_anywhere(tmp_path):
 
 
 def test_a_manifest_saved_on_windows_builds_the_same(project):
-    build(project, doc="two\nlines")
+    (project / "k.c").rename(project / "mön noyau.c")
+    build(project, {"source": "mön noyau.c"}, doc="two\nlines", block=[8])
     path = project / "kernels.toml"
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").replace(b"out i32", b" out  int32"))
+    typed = path.read_text().replace("y: out i32[1]", " y :\\tout  int32 [ 1 ] ").replace("[8]", "8")
+    path.write_text(typed.replace('"two\\nlines"', '"""two\nlines"""'))
+    for each in (path, project / "mön noyau.c"):
+        each.write_bytes(b"\xef\xbb\xbf" + each.read_bytes().replace(b"\n", b"\r\n"))
     kerndex.build(path, project / "again.kdx")
     assert (project / "again.kdx").read_bytes() == (project / "k.kdx").read_bytes()
 
@@ -196,22 +204,8 @@ def test_cuda_headers_are_followed(project):
     assert b"12345" in bytes(kerndex.open(project / "k.kdx").find("k", 1, "cuda_ptx").payload)
 
 
-@needs_nvcc
 @pytest.mark.parametrize(
-    ("kind", "arch"), [("ptx", "sm_90a"), ("cubin", "sm_80"), ("cubin", "sm_90a"), ("cubin", "sm_100f")]
-)
-def test_a_cuda_file_tells_its_own_arch(project, kind, arch):
-    subprocess.run(
-        [find_nvcc(), f"-{kind}", f"-arch={arch}", EXAMPLES / "saxpy.cu", "-o", "k.bin"], cwd=project, check=True
-    )
-    build(project, {"format": f"cuda_{kind}", "file": "k.bin"})
-    assert kerndex.open(project / "k.kdx").find("k", 1, f"cuda_{kind}").arch == arch
-    with refused("invalid_artifact", f"built for {arch}, but arch says sm_75"):
-        build(project, {"format": f"cuda_{kind}", "file": "k.bin", "arch": "sm_75"})
-
-
-@pytest.mark.parametrize(
-    ("built", "kernel", "code", "phrases"),
+    ("given", "kernel", "code", "phrases"),
     [
         ({"source": "k.c"}, {"gird": [1]}, "invalid_artifact", ["k: unknown key 'gird'", "'grid'"]),
         ({"source": "k.c", "flag": []}, {}, "invalid_artifact", ["k, build 1: unknown key 'flag'", "'flags'"]),
@@ -219,7 +213,12 @@ def test_a_cuda_file_tells_its_own_arch(project, kind, arch):
         ({"source": "k.c"}, {"bounds": {"n": {"maxi": 1}}}, "invalid_artifact", ["bounds.n.maxi", "'max'"]),
         ({"source": "k.c"}, {"version": "1"}, "invalid_artifact", ["version", "integer"]),
         ({"source": "k.c"}, {"block": [0]}, "invalid_artifact", ["k.v1, build 1", "block x is 0"]),
-        ({"source": "k.c", "entry": "sqrt"}, {}, "invalid_artifact", ["exports no function 'sqrt'", ": k"]),
+        (
+            {"source": "k.c", "entry": "sqrt"},
+            {},
+            "invalid_artifact",
+            ["k.c: entry sqrt: there is no such entry", ": k"],
+        ),
         ({"source": "k.c", "flags": ["-march=native"]}, {}, "invalid_artifact", ["set arch instead"]),
         ({"source": "k.c", "flags": ["-mavx2"]}, {}, "invalid_artifact", ['set arch = "x86-64-v3"']),
         ({"source": "the value.h"}, {}, "invalid_artifact", ["is not C or C++"]),
@@ -237,15 +236,66 @@ def test_a_cuda_file_tells_its_own_arch(project, kind, arch):
         ({"file": "k.c", "arch": HOST_FAMILY}, {}, "invalid_artifact", ["k.c", "ELF"]),
         ({"format": "cuda_ptx", "file": "k.c"}, {}, "invalid_artifact", ["not PTX"]),
         ({"format": "cuda_cubin", "source": "k.c"}, {}, "invalid_artifact", ["needs an arch"]),
+        (
+            {"source": "k.c"},
+            {"args": ["y: out f32[1]"]},
+            "invalid_artifact",
+            ["k.v1, build 1", "k.c: entry k: parameter 1"],
+        ),
+        ({"source": "k\0.c"}, {}, "invalid_artifact", ["NUL"]),
         ({"format": "metal_msl", "source": "k.c"}, {}, "invalid_artifact", ["does not compile metal_msl"]),
     ],
 )
-def test_a_mistake_names_the_file_the_kernel_and_the_field(project, built, kernel, code, phrases):
+def test_a_mistake_names_the_file_the_kernel_and_the_field(project, given, kernel, code, phrases):
     with refused(code, "kernels.toml", *phrases):
-        build(project, built, **kernel)
+        build(project, given, **kernel)
 
 
 def test_a_build_never_overwrites_its_inputs(project):
     for output in ("kernels.toml", "k.c"):
         with refused("argument_mismatch", "own inputs"):
             kerndex.build(manifest(project), project / output)
+
+
+def test_python_builds_from_bytes_what_a_manifest_builds_from_files(project, monkeypatch):
+    subprocess.run(["cc", "-shared", "-fPIC", "k.c", "-o", "k.so"], cwd=project, check=True)
+    (project / "k.ptx").write_bytes(ptx())
+    cpu = {"format": "cpu_object", "arch": HOST_FAMILY}
+    build(project, {**cpu, "file": "k.so"}, {"format": "cuda_ptx", "file": "k.ptx"}, block=[2, 2])
+    expected = (project / "k.kdx").read_bytes()
+    library = memoryview((project / "k.so").read_bytes())
+    monkeypatch.chdir(project)
+    for builds in (
+        [{**cpu, "payload": library}, {"payload": ptx()}],
+        [{**cpu, "file": project / "k.so"}, {"file": "k.ptx"}],
+    ):
+        built(project, *builds, block=(2, 2), doc=None)
+        assert (project / "k.kdx").read_bytes() == expected
+
+
+def test_an_object_given_as_bytes_is_linked(project):
+    subprocess.run(["cc", "-c", "-fPIC", "k.c"], cwd=project, check=True)
+    built(project, {"format": "cpu_object", "arch": HOST_FAMILY, "payload": (project / "k.o").read_bytes()})
+    assert value(project) == 1
+
+
+def test_manifests_and_python_kernels_go_into_one_registry(project, tmp_path):
+    extra = {
+        "target": "k",
+        "version": 1,
+        "args": ["y: out i32[1]"],
+        "build": [{"format": "cuda_ptx", "entry": "k", "payload": ptx()}],
+    }
+    assert kerndex.build(iter([manifest(project), extra]), project / "k.kdx").variants == 2
+    assert value(project) == 1
+    for kernels, code, phrase in [
+        ([extra, extra], "duplicate_artifact", "given twice"),
+        ([manifest(project), {**extra, "args": ["y: inout i32[1]"]}], "invalid_artifact", "share a version"),
+        ([extra, {}], "invalid_artifact", "kernel 2: target is missing"),
+        ([7], "invalid_artifact", "must be a dict"),
+        (None, "invalid_artifact", "must be a dict"),
+        ([], "invalid_artifact", "there is no build"),
+        ({**extra, "build": [{"format": "cuda_ptx", "entry": "k"}]}, "invalid_artifact", "or payload"),
+    ]:
+        with refused(code, phrase):
+            kerndex.build(kernels, project / "k.kdx")

@@ -31,7 +31,8 @@ def test_ls_show_verify_and_get(source, registry, tmp_path):
     assert json.loads(cli("ls", source, "--json").stdout)["kernels"] == [key._asdict() for key in registry.keys("")]
     shown = cli("show", source, "demo.saxpy").stdout
     assert all(part in shown for part in ("y += a * x", "y: inout f32[n]", "ceil_div(n, 256)", artifact.sha256))
-    assert json.loads(cli("show", source, "demo.saxpy.v1", "--json").stdout)["artifacts"][0] == artifact.record
+    record = json.loads(cli("show", source, "demo.saxpy.v1", "--json").stdout)["artifacts"][0]
+    assert (record.pop("verdicts")[0]["fits"], record) == (True, artifact.record)
     assert json.loads(cli("verify", source, "--json").stdout)["variants"] == len(list(registry.verify()))
     cli("get", source, "demo.saxpy.v1", "--format", "cpu_object", "-o", tmp_path / "saxpy.so")
     assert (tmp_path / "saxpy.so").read_bytes() == artifact.payload

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import floats, needs_gpu, refused, write
+from support import built, floats, needs_gpu, ptx_writing, refused, write
+
+import kerndex
 
 pytestmark = [needs_gpu, pytest.mark.parametrize("backend", ["cuda"], indirect=True)]
 
@@ -27,7 +29,7 @@ def cupy():
 
 def test_dynamic_shared_memory_goes_up_to_the_devices_limit(session):
     kernel = session.kernel("test.shared_bytes")
-    for size in (49_152, 60_000, 4):
+    for size in (49_152, 100_000, 4):
         assert kernel(size=size)[0] == size + 16
     with refused("limit_exceeded", "1000000 bytes of dynamic shared memory"):
         kernel(size=1_000_000)
@@ -49,9 +51,11 @@ def test_clusters(session, here):
         session.kernel("test.cluster_size")(n=3)
 
 
-def test_parameters_of_another_width_are_refused_at_load(session):
+def test_parameters_of_another_width_are_refused_at_load_too(registry, here, tmp_path):
+    known = registry.find("test.crash", 1, "cuda_ptx")
+    forged = write(tmp_path / "k.kdx", (known.payload, {**known.record, "args": ["y: inout i32[1]", "where: u32"]}))
     with refused("invalid_artifact", "[8, 8]", "[8, 4]"):
-        session.kernel("test.wrong_width")
+        forged.kernel("test.crash", backend="cuda")
 
 
 def test_a_fitting_cubin_comes_before_ptx(session, here):
@@ -59,11 +63,58 @@ def test_a_fitting_cubin_comes_before_ptx(session, here):
     assert session.kernel("demo.saxpy").variant.key.format == ("cuda_cubin" if has_cubin else "cuda_ptx")
 
 
+def test_ptx_newer_than_the_driver_gives_way_or_is_named_with_both_versions(here, tmp_path):
+    newest = here.device.newest_ptx
+    too_new = f"{newest.major}.{newest.minor + 1}"
+    newer, plain = (
+        {"payload": ptx_writing(n, **kind)}
+        for n, kind in ((1, {"version": too_new, "arch": here.device.arch}), (2, {}))
+    )
+    with refused("unavailable", f"is PTX {too_new}, but the driver reads up to {newest}"):
+        built(tmp_path, newer).kernel("k", backend="cuda")
+    assert built(tmp_path, newer, plain).kernel("k", backend="cuda")()[0] == 2
+    assert built(tmp_path, {"payload": ptx_writing(3, version=str(newest))}).kernel("k", backend="cuda")()[0] == 3
+    # The driver itself agrees on where the limit lies.
+    with refused("unavailable", "does not load", "UNSUPPORTED_PTX_VERSION"):
+        write(tmp_path / "raw.kdx", (newer["payload"], {"args": ["y: out i32[1]"]})).kernel("k", backend="cuda")
+
+
+def test_ptx_loads_however_it_ends_and_whatever_follows_it(here, tmp_path):
+    # Padded to the file's alignment, so that the next payload starts right after its last byte.
+    unended = ptx_writing(1).rstrip().rjust(4096)
+    forms = [
+        unended,
+        ptx_writing(2) + b"\0",
+        ptx_writing(3).replace(b"\n", b"\r\n"),
+        "\ufeff// é\n".encode() + ptx_writing(4),
+    ]
+    builds = [{"format": "cuda_ptx", "entry": "k", "payload": form} for form in forms]
+    builds.insert(1, {**builds[0], "arch": "sm_80", "payload": ptx_writing(9, arch="sm_80")})
+    kernels = [{"target": f"k{i}", "version": 1, "args": ["y: out i32[1]"], "build": [b]} for i, b in enumerate(builds)]
+    kerndex.build(kernels, tmp_path / "k.kdx")
+    assert [kerndex.open(tmp_path / "k.kdx").kernel(f"k{i}", backend="cuda")()[0] for i in range(5)] == [1, 9, 2, 3, 4]
+
+
+@pytest.mark.parametrize("format", ["cuda_ptx", "cuda_cubin"])
+def test_cxx_kernels_and_their_own_clusters_launch(here, tmp_path, format):
+    if "clusters" not in here.device.features:
+        pytest.skip("this GPU has no clusters")
+    (tmp_path / "k.cu").write_text(
+        "namespace a { template <int N> __global__ void __cluster_dims__(2, 1, 1) k(int* y, int n) {"
+        " *y = N * n * __clusterSizeInBlocks(); }\ntemplate __global__ void k<5>(int*, int); }"
+    )
+    build = {"format": format, "source": tmp_path / "k.cu", "arch": here.device.arch, "entry": "k<5>"}
+    kernel = built(tmp_path, build, args=["y: out i32[1]", "n: u32"], grid=["n"]).kernel("k", backend="cuda")
+    assert kernel(n=4)[0] == 40
+    with refused("argument_mismatch", "not a multiple of the cluster"):
+        kernel(n=3)
+
+
 def test_ptx_that_the_driver_refuses_gives_way_to_the_next(registry, here, tmp_path):
     known = registry.find("test.write", 1, "cuda_ptx")
     ptx = bytes(known.payload)
-    newer = (b".version 99.0\n" + ptx[ptx.index(b".target") :], {**known.record, "arch": here.device.arch})
-    with refused("unavailable", "does not load", "99.0"):
+    newer = (ptx.replace(b"ret;", b"nonsense;"), {**known.record, "arch": here.device.arch})
+    with refused("unavailable", "does not load", "nonsense"):
         write(tmp_path / "new.kdx", newer).kernel("test.write", backend="cuda")
     assert write(tmp_path / "both.kdx", newer, (ptx, known.record)).kernel("test.write", backend="cuda")()[0] == 1
 
@@ -83,6 +134,12 @@ def test_device_arrays_that_cannot_be_used_in_place_are_refused(registry, here, 
     scale, x = here.kernel("test.scale"), torch.ones(8, device="cuda")
     with refused("argument_mismatch", "x is not contiguous"):
         scale(x[::2], a=1)
+    with refused("argument_mismatch", "y is not contiguous"):
+        scale(x[:4], torch.ones(8, device="cuda")[::2], a=1)
+    square, other = torch.ones(3, 3, device="cuda"), torch.ones(3, 3, device="cuda")
+    for name, pair in (("x", (square.T, other)), ("y", (square, other.T))):
+        with refused("argument_mismatch", f"{name} is not contiguous"):
+            here.kernel("test.copy_f32")(*pair)
     with refused("argument_mismatch", "x and y overlap"):
         scale(x[:4], x[2:6], a=1)
     with refused("argument_mismatch", "x is on cuda:0, but the kernel runs on cpu"):

@@ -27,7 +27,7 @@ SHARED = floats(1, 2, 3, 4, 5, 6)
         ({"n": 16}, "x has shape (4,), but n = 16 needs (16,)"),
         ({"n": 2}, "n = 2 needs (2,)"),
         ({"n": -1}, "n = -1 does not fit u32"),
-        ({"n": 2**32 + 4}, "does not fit u32"),
+        ({"n": 2**32 + 5}, "does not fit u32"),
         ({"n": 4.0}, "n is 4.0"),
         ({"a": 1e40}, "a = 1e+40 does not fit f32"),
         ({"a": 10**400}, "does not fit f32"),
@@ -86,6 +86,11 @@ def test_sizes_are_never_wrapped(session):
         session.kernel("test.structs")(x=np.zeros(65537, np.float32), n=65536, by=1, shift=0)
     with refused("argument_mismatch", "n = 4294967296 does not fit u32"):
         session.kernel("test.scale")(x=np.broadcast_to(floats(1), 2**32), a=1)
+    with refused("argument_mismatch", "m * n = 4294967296 does not fit u32"):
+        session.kernel("test.area")(x=np.zeros((2**16, 2**16, 0), np.uint8))
+    assert session.kernel("test.area_exact")(x=np.zeros((2**16 + 1, 2**16, 0), np.uint8))[0] == 2**32 + 2**16
+    with refused("argument_mismatch", "y has shape (0,), but m = 65536, n = 65536 needs (4294967296,)"):
+        session.kernel("test.flat")(y=np.zeros(0, np.int32), m=2**16, n=2**16)
     with refused("limit_exceeded", "no memory"):
         session.kernel("test.blocks")(x=2**31, y=2**31, z=4, threads=1)
     with refused("argument_mismatch", "block x is 0"):

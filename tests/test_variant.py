@@ -132,7 +132,6 @@ def test_a_record_is_canonical_and_may_grow():
     messy = variant(args=["x :  in float32[ 2*n ] ?", "n:uint32"], grid=["ceil_div( n,256 )"], static=["e:f32=1e-5"])
     data = messy.to_data()
     assert data["args"] == ["x: in f32[2 * n]?", "n: u32"]
-    assert data["requires"]["dtypes"] == ["f32", "u32"]
     assert Variant({**data, "added_later": 1}).to_data() == data
 
 

@@ -55,6 +55,8 @@ KERNEL row_sums(const float* x, float* y, int64_t* seen, int32_t m, int32_t n, i
 
 KERNEL address(const uint8_t* x, uint64_t* y) { y[0] = (uintptr_t)x % 64, y[1] = x[0]; }
 
+KERNEL store(uint64_t* y, uint64_t value) { *y = value; }
+
 KERNEL write_one(int32_t* y) { *y = 1; }
 
 KERNEL forgetful(int32_t* y) {}

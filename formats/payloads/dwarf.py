@@ -1,0 +1,175 @@
+"""Prototypes as the compiler understood them, after macros and typedefs, from its DWARF."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO
+from typing import Any, BinaryIO, Self
+
+from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
+from elftools.elf.elffile import ELFFile
+
+from kerndex.formats.dtypes import DTYPES
+from kerndex.formats.errors import InvalidArtifact
+from kerndex.formats.params import MAX_BYTES
+from kerndex.formats.payloads.mangling import KNOWN_TYPES
+from kerndex.formats.payloads.signatures import OPAQUE, POINTER, STRUCT, Parameter, Signature, Type
+
+# C89, C, C++, C99, C++03, C++11, C11, C++14, C++17, C++20, C17. Other languages' parameters need not be the ABI's.
+_C_LANGUAGES = {0x01, 0x02, 0x04, 0x0C, 0x19, 0x1A, 0x1D, 0x21, 0x2A, 0x2B, 0x2C}
+_BOOLEAN, _COMPLEX = 2, 3
+_LETTERS = {4: "f", 5: "i", 6: "i", 7: "u", 8: "u"}
+"""By DW_AT_encoding."""
+_POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
+_RECORDS = ("DW_TAG_structure_type", "DW_TAG_class_type")
+_LIBRARY_NAMESPACES = ("std", "__gnu_cxx", "cuda")
+_VOID = Type("void", 0, OPAQUE)
+
+Die = Any
+
+
+class Prototypes:
+    def __init__(self, dwarf: DWARFInfo, is_described: bool) -> None:
+        self._functions: dict[str, Die] = {}
+        for unit in dwarf.iter_CUs():
+            top = unit.get_top_DIE()
+            if _value(top, "language") not in _C_LANGUAGES:
+                continue
+            # With line tables only (-g1), functions are listed too, but as if they had no parameters.
+            if is_described or any(die.tag == "DW_TAG_base_type" for die in top.iter_children()):
+                self._gather(top)
+
+    @classmethod
+    def of_elf(cls, file: BinaryIO, is_described: bool) -> Self:
+        with _readable():
+            return cls(ELFFile(file).get_dwarf_info(relocate_dwarf_sections=False, follow_links=False), is_described)
+
+    @classmethod
+    def of_sections(cls, sections: Mapping[str, bytes]) -> Self:
+        names = (name for name in DWARFInfo.__init__.__code__.co_varnames if name.endswith("_sec"))
+        given: dict[str, Any] = dict.fromkeys(names)
+        for name in ("debug_info", "debug_abbrev", "debug_str"):
+            data = sections.get(f".{name}", b"")
+            given[f"{name}_sec"] = DebugSectionDescriptor(BytesIO(data), name, 0, len(data), 0)
+        with _readable():
+            return cls(DWARFInfo(DwarfConfig(True, "x64", 8), **given), True)
+
+    def find(self, symbol: str) -> Signature | None:
+        if (function := self._functions.get(symbol)) is None:
+            return None
+        with _readable():
+            children = list(_unpacked(function))
+            parameters = [
+                Parameter(_type_of(die), _text(die, "name")) for die in children if die.tag == "DW_TAG_formal_parameter"
+            ]
+            is_variadic = any(die.tag == "DW_TAG_unspecified_parameters" for die in children)
+            result = _type_of(function)
+        return Signature(tuple(parameters), "void" if result[1:3] == _VOID[1:3] else result.text, is_variadic)
+
+    def _gather(self, scope: Die) -> None:
+        for die in scope.iter_children():
+            if die.tag == "DW_TAG_namespace" and _text(die, "name") not in _LIBRARY_NAMESPACES:
+                self._gather(die)
+            # An inlined or cloned copy may lack parameters; the entry that it refers to has them all.
+            elif die.tag == "DW_TAG_subprogram" and not {"DW_AT_declaration", "DW_AT_abstract_origin"} & {
+                *die.attributes
+            }:
+                symbol = _text(die, "linkage_name") or _text(die, "MIPS_linkage_name") or _text(die, "name")
+                # Another source may have a static function of the same name.
+                if symbol not in self._functions or _value(die, "external"):
+                    self._functions[symbol] = die
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pyelftools raises whatever a wrong offset leads to.
+        raise InvalidArtifact(f"its debug information cannot be read ({error!r:.100}); strip it") from None
+
+
+def _unpacked(function: Die) -> Iterator[Die]:
+    for die in function.iter_children():
+        yield from die.iter_children() if die.tag == "DW_TAG_GNU_formal_parameter_pack" else [die]
+
+
+def _holder(die: Die, name: str) -> Die | None:
+    """The entry that has this attribute: `die`, or the declaration that it completes."""
+    if f"DW_AT_{name}" in die.attributes:
+        return die
+    is_completion = "DW_AT_specification" in die.attributes
+    return _holder(die.get_DIE_from_attribute("DW_AT_specification"), name) if is_completion else None
+
+
+def _value(die: Die, name: str) -> Any:
+    return holder.attributes[f"DW_AT_{name}"].value if (holder := _holder(die, name)) else None
+
+
+def _text(die: Die, name: str) -> str:
+    value = _value(die, name)
+    return value.decode(errors="replace") if isinstance(value, bytes) else ""
+
+
+def _type_of(die: Die, is_target: bool = False) -> Type:
+    holder = _holder(die, "type")
+    return _type(holder.get_DIE_from_attribute("DW_AT_type"), is_target) if holder else _VOID
+
+
+def _type(die: Die, is_target: bool) -> Type:
+    """`is_target` stops at the next pointer, since a struct may point at itself."""
+    name, size = _text(die, "name"), _value(die, "byte_size") or 0
+    if die.tag in _POINTERS:
+        if is_target:
+            return Type("void*", 8, POINTER)
+        target = _type_of(die, True)
+        return Type(f"{target.text}{'*' if die.tag == _POINTERS[0] else '&'}", 8, POINTER, target)
+    if die.tag == "DW_TAG_base_type":
+        return _base_type(name, size, _value(die, "encoding"))
+    if die.tag == "DW_TAG_enumeration_type":
+        return Type(name or "enum", size, _type_of(die).kind if _holder(die, "type") else f"i{8 * size}")
+    if die.tag in _RECORDS:
+        return KNOWN_TYPES.get(name) or _record(die, name or "struct", size, is_target)
+    if die.tag == "DW_TAG_array_type":
+        return _array(die, _type_of(die, is_target))
+    if die.tag in ("DW_TAG_union_type", "DW_TAG_subroutine_type"):
+        return Type(name or die.tag.split("_")[2], size, OPAQUE)
+    inner = _type_of(die, is_target)
+    if die.tag == "DW_TAG_const_type":
+        return inner._replace(
+            text=f"{inner.text} const" if inner.kind == POINTER else f"const {inner.text}", is_const=True
+        )
+    return inner._replace(text=name) if die.tag == "DW_TAG_typedef" else inner
+
+
+def _base_type(name: str, size: int, encoding: int) -> Type:
+    if name in KNOWN_TYPES or name == "char":
+        # Plain char has no set sign, and is C's name for raw memory.
+        return KNOWN_TYPES.get(name) or Type(name, 1, OPAQUE)
+    if encoding == _COMPLEX:
+        part = _base_type(f"half of a {name}", size // 2, 4)
+        return Type(name, size, STRUCT, fields=((0, part), (part.size, part)))
+    kind = "bool" if encoding == _BOOLEAN else f"{_LETTERS.get(encoding, '?')}{8 * size}"
+    return Type(name, size, kind if kind in DTYPES else name)
+
+
+def _record(die: Die, name: str, size: int, is_target: bool) -> Type:
+    fields = []
+    for member in die.iter_children():
+        if member.tag in ("DW_TAG_member", "DW_TAG_inheritance") and not _value(member, "declaration"):
+            if _holder(member, "bit_size"):
+                return Type(name, size, OPAQUE)
+            fields.append((_offset(_value(member, "data_member_location") or 0), _type_of(member, is_target)))
+    return Type(name, size, STRUCT if size else OPAQUE, fields=tuple(fields))
+
+
+def _offset(location: int | list[int]) -> int:
+    """DWARF 2, which nvcc writes, has an expression here: DW_OP_plus_uconst, then a LEB128 number."""
+    return location if isinstance(location, int) else sum((byte & 127) << 7 * i for i, byte in enumerate(location[1:]))
+
+
+def _array(die: Die, element: Type) -> Type:
+    bounds = [(_value(axis, "count"), _value(axis, "upper_bound")) for axis in die.iter_children()]
+    count = math.prod(n if isinstance(n, int) else last + 1 if isinstance(last, int) else 1 for n, last in bounds)
+    # No parameter is larger than this, and of a pointer's target only the kinds of element matter.
+    fields = tuple((i * element.size, element) for i in range(min(count, max(MAX_BYTES // (element.size or 1), 1))))
+    return Type(f"{element.text}[{count}]", count * element.size, STRUCT, is_const=element.is_const, fields=fields)

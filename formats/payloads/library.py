@@ -1,0 +1,106 @@
+"""Reads a CPU object or shared library."""
+
+import ctypes
+import struct
+from io import BytesIO
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from kerndex.formats.errors import InvalidArtifact
+from kerndex.formats.lazy import lazy
+from kerndex.formats.payloads import elf
+from kerndex.formats.payloads.signatures import Payload, Signature
+
+if TYPE_CHECKING:
+    from kerndex.formats.payloads.dwarf import Prototypes
+
+_FAMILIES = {62: "x86-64", 183: "aarch64"}
+_RELOCATABLE, _SHARED = 1, 3
+_NEEDED, _FLAGS_1, _IS_PROGRAM = 1, 0x6FFFFFFB, 0x08000000
+_FIRST_VERSION = 2
+_RUNTIMES = (
+    "libc.",
+    "libm.",
+    "libmvec.",
+    "libdl.",
+    "librt.",
+    "libpthread.",
+    "libgcc_s.",
+    "libstdc++.",
+    "libgomp.",
+    "ld-",
+)
+"""Libraries that give every symbol a version."""
+_MOST_DEBUG_BYTES = 4 << 20
+"""Of a prebuilt library's debug information, which takes up to seconds a megabyte to read."""
+
+
+class Library(Payload):
+    """`is_described` says that it was compiled with full debug information, just for that."""
+
+    def __init__(self, data: bytes, is_described: bool = False) -> None:
+        file = elf.Elf(data)
+        if file.machine not in _FAMILIES:
+            raise InvalidArtifact(f"it is not for x86-64 or aarch64: its ELF machine is {file.machine}")
+        self.arch, self.is_relocatable = _FAMILIES[file.machine], file.kind == _RELOCATABLE
+        tags, self._libraries = [], []
+        if dynamic := file.of_kind(elf.DYNAMIC):
+            with elf.whole():
+                tags = list(struct.iter_unpack("<QQ", file.contents(dynamic)))
+            self._libraries = [file.string(dynamic, value) for tag, value in tags if tag == _NEEDED]
+        if file.kind not in (_RELOCATABLE, _SHARED) or dict(tags).get(_FLAGS_1, 0) & _IS_PROGRAM:
+            raise InvalidArtifact("it is a program, not an object or a shared library; link it with -shared")
+
+        symbols = file.symbols(elf.SYMTAB if self.is_relocatable else elf.DYNSYM)
+        functions = (elf.FUNCTION, elf.INDIRECT_FUNCTION)
+        self.symbols = dict.fromkeys(
+            each.name for each in symbols if each.is_defined and each.binding != elf.LOCAL and each.kind in functions
+        )
+        versions = file.contents(table) if (table := file.of_kind(elf.VERSYM)) else b""
+        self._needs = [
+            each.name
+            for index, each in enumerate(symbols)
+            if each.binding == elf.GLOBAL
+            and not each.is_defined
+            and int.from_bytes(versions[2 * index : 2 * index + 2], "little") < _FIRST_VERSION
+        ]
+        """What the linker found in no library with versions."""
+        size = sum(section.size for section in file.sections if section.name == ".debug_info")
+        self._is_described = is_described
+        self._debugged = data if size and (is_described or size <= _MOST_DEBUG_BYTES) else None
+        self._addresses = {
+            each.name: each.address
+            for each in (file.symbols(elf.SYMTAB) if self._debugged else ())
+            if each.kind == elf.FUNCTION
+        }
+
+    @property
+    def is_cxx(self) -> bool:
+        """Whether a relocatable object needs the C++ runtime."""
+        return any(name.startswith(("_Z", "__cxa_", "__gxx_")) for name in self._needs)
+
+    def signature(self, symbol: str) -> None:
+        return None
+
+    def prototype(self, symbol: str) -> Signature | None:
+        if not self._prototypes:
+            return None
+        # An alias has no debug information of its own.
+        twins = (name for name, address in self._addresses.items() if address == self._addresses.get(symbol))
+        return next(filter(None, map(self._prototypes.find, chain([symbol], twins))), None)
+
+    def unresolved(self) -> list[str]:
+        if not all(name.startswith(_RUNTIMES) for name in self._libraries):
+            return []  # Any of them may be in a library that only the machines that run the kernel have.
+        # Python has libm and libc loaded, so a library that was linked without them still finds them.
+        libm = ctypes.CDLL("libm.so.6")
+        libm.dlsym.restype, handle = ctypes.c_void_p, ctypes.c_void_p(libm._handle)
+        return [name for name in self._needs if not libm.dlsym(handle, name.encode())]
+
+    @lazy
+    def _prototypes(self) -> "Prototypes | None":
+        if not self._debugged:
+            return None
+        from kerndex.formats.payloads.dwarf import Prototypes
+
+        return Prototypes.of_elf(BytesIO(self._debugged), self._is_described)

@@ -1,0 +1,91 @@
+"""The terms in which PTX, cubins, C++ names and debug information all describe an entry."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from kerndex.formats.geometry import Extents
+
+POINTER, STRUCT = "pointer", "struct"
+INTEGER = "integer"
+"""Of either sign. With 8 bytes it may also be an address."""
+OPAQUE = "opaque"
+"""Only the size is known, if that."""
+
+
+class Type(NamedTuple):
+    text: str
+    """As its source spells it."""
+    size: int
+    kind: str
+    """The name of a dtype, or one of the four above."""
+    target: "Type | None" = None
+    """What a pointer points at, if that is known."""
+    is_const: bool = False
+    fields: tuple[tuple[int, "Type"], ...] = ()
+    """A struct's members, with their offsets."""
+    alignment: int = 1
+    """What the code assumes of a pointer."""
+
+    def flatten(self, offset: int = 0) -> Iterator[tuple[int, "Type"]]:
+        if self.kind != STRUCT:
+            yield offset, self
+        for start, member in self.fields:
+            yield from member.flatten(offset + start)
+
+
+class Parameter(NamedTuple):
+    type: Type
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type.text} {self.name}".strip()
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Parameter, ...]
+    result: str = "void"
+    is_variadic: bool = False
+
+
+class Demands(NamedTuple):
+    """What a GPU entry needs of its launch."""
+
+    block: Extents | None = None
+    max_threads: int | None = None
+    cluster: Extents | None = None
+    uses_dynamic_shared: bool = False
+
+
+class Payload(ABC):
+    """The constructors refuse what is not of their format."""
+
+    arch: str
+    """For a CPU, only the family: nothing tells which instructions an object uses."""
+    symbols: Collection[str]
+    """Of its entries."""
+    ptx_version: str | None = None
+    cuda_version: str | None = None
+
+    @abstractmethod
+    def signature(self, symbol: str) -> Signature | None:
+        """What the code itself tells of an entry's parameters."""
+
+    @abstractmethod
+    def unresolved(self) -> list[str]:
+        """The symbols that it uses, and that nothing will define when it is loaded."""
+
+    def prototype(self, symbol: str) -> Signature | None:
+        """The entry as its source declares it, from debug information."""
+        return None
+
+    def demands(self, symbol: str) -> Demands:
+        return Demands()
+
+
+_SYSTEM_CALLS = ("vprintf", "vfprintf", "malloc", "free", "__assertfail", "__profile")
+
+
+def is_gpu_system_call(name: str) -> bool:
+    """Whether the CUDA driver supplies this function to any module."""
+    return name in _SYSTEM_CALLS or name.startswith(("__cuda_syscall", "cnp", "cudaGraph"))

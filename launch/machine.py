@@ -1,0 +1,34 @@
+"""This machine's devices. Describing them takes neither numpy nor a CUDA context."""
+
+import os
+import platform
+from pathlib import Path
+
+from kerndex.formats.devices import Device, describe_cpu
+from kerndex.formats.errors import Unavailable
+
+
+def cpu() -> Device:
+    return describe_cpu(Path("/proc/cpuinfo").read_text(), platform.machine(), len(os.sched_getaffinity(0)))
+
+
+def may_have_gpu() -> bool:
+    """Judged without touching CUDA."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+
+
+def devices(with_gpus: bool = True) -> tuple[dict[str, Device], str | None]:
+    """By backend; and why there is no GPU among them, if GPUs were asked for."""
+    found = {"cpu": cpu()}
+    if not with_gpus:
+        return found, None
+    if not may_have_gpu():
+        return found, "there is no NVIDIA GPU, or no driver"
+    try:
+        from kerndex.launch import cuda_driver
+
+        return found | {f"cuda:{i}": cuda_driver.describe(i) for i in range(cuda_driver.count_gpus())}, None
+    except ImportError as error:
+        return found, f"the cuda backend needs kerndex's cuda extra: {error}"
+    except Unavailable as error:
+        return found, str(error)
