@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Missing
 
-SUITES = ("remote", "lookup", "download", "cuda", "wide")
+SUITES = ("local", "remote", "lookup", "download", "cuda", "wide")
 
 
 def main():

@@ -1,7 +1,10 @@
 """Small local CUDA launches on torch tensors, beside Triton, CuPy and C++."""
 
 import ctypes
+import os
+import statistics
 import subprocess
+import sys
 
 import cupy
 import numpy as np
@@ -28,6 +31,7 @@ from kerndex.registry.toolchain import find_nvcc
 
 # Fewer than the driver's queue holds, so that this times the calls and not the GPU.
 CALLS, ROUNDS = 500, 201
+STAGES = 100
 
 
 @triton.jit
@@ -43,6 +47,8 @@ def run(folder):
     here = kerndex.open(path).on("cuda")
     print(here.device)
     yield from small(folder, here, kerndex.open(path))
+    yield graph(here)
+    yield first_launch(path)
     yield from others(here, path)
 
 
@@ -85,6 +91,42 @@ def small(folder, here, registry):
     yield Row("local CUDA call, bound", times["bound"], "C++", times["C++"], at_most=1.3)
 
 
+def graph(here):
+    saxpy, raw = here.kernel("demo.saxpy", 1), cupy.RawKernel((EXAMPLES / "saxpy.cu").read_text(), "saxpy")
+    host_x, host_y = saxpy_arrays()
+    x, y, their_y = (torch.from_numpy(array).cuda() for array in (host_x, host_y, host_y))
+    arguments = (cupy.asarray(x), cupy.asarray(their_y), np.uint32(SMALL), np.float32(2))
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        for _ in range(STAGES):
+            saxpy(x=x, y=y, a=2.0)
+
+    def replay():
+        captured.replay()
+        torch.cuda.synchronize()
+
+    def loop():
+        for _ in range(STAGES):
+            raw((1,), (256,), arguments)
+        torch.cuda.synchronize()
+
+    times = race({"graph": repeating(replay), "loop": repeating(loop)}, 20, 50)
+    for result in (y, their_y):
+        check(result.cpu().numpy(), 2 * host_x * STAGES * 20 * 51)
+    return Row(
+        f"{STAGES} CUDA calls captured in a graph, and a wait", times["graph"], "CuPy loop", times["loop"], at_most=0.25
+    )
+
+
+def first_launch(path):
+    times = {"kerndex": [], "driver": []}
+    for _ in range(5):
+        for side, each in times.items():
+            command = [sys.executable, "-m", "benchmarks.first_launch", side, path]
+            each.append(float(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"CUDA_CACHE_DISABLE": "1"})))
+    ours, theirs = map(statistics.median, times.values())
+    return Row("first CUDA launch, from a cubin", ours, "PTX, by the driver", theirs, "ms", at_most=0.05)
+
+
 def others(here, path):
     x, y = saxpy_arrays(LARGE)
     saxpy, tx, ty = here.kernel("demo.saxpy", 1), torch.from_numpy(x), torch.from_numpy(y.copy())
@@ -105,4 +147,6 @@ def others(here, path):
         calls = {"remote": repeating(sides["remote"][0]), "local": repeating(lambda: (local(), here.synchronize()))}
         times = race(calls, CALLS)
         check(sides["remote"][1].numpy(), sides["local"][1].numpy())
-        yield Row("remote CUDA launch, resident buffers", times["remote"], "local launch + wait", times["local"])
+        yield Row(
+            "remote CUDA launch, resident buffers", times["remote"], "local launch + wait", times["local"], at_most=3.5
+        )

@@ -1,15 +1,14 @@
 """Small remote launches, beside TVM RPC."""
 
-import subprocess
 from contextlib import contextmanager
 
 import numpy as np
 import tvm
-import tvm_ffi.libinfo
 from tvm import rpc
 
 import kerndex
-from benchmarks.harness import ROOT, Row, build_examples, check, race, saxpy_arrays, serving
+from benchmarks.harness import Row, build_examples, check, race, saxpy_arrays, serving
+from benchmarks.local import build_for_tvm
 
 CALLS, ROUNDS = 2000, 15
 BATCH = 100
@@ -17,12 +16,7 @@ BATCH = 100
 
 @contextmanager
 def tvm_session(folder):
-    includes = [
-        f"-I{path}" for path in (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
-    ]
-    library = folder / "saxpy.so"
-    command = ["c++", "-std=c++17", "-O3", "-shared", "-fPIC", *includes, ROOT / "benchmarks/tvm_saxpy.cc"]
-    subprocess.run([*command, tvm_ffi.libinfo.find_libtvm_ffi(), "-o", library], check=True)
+    library = build_for_tvm(folder)
     server = rpc.Server(host="127.0.0.1", silent=True)  # Its default is every interface.
     try:
         session = rpc.connect("127.0.0.1", server.port)

@@ -1,6 +1,5 @@
 """Each feature through each interface, on small and large inputs."""
 
-import ctypes
 import http.client
 import json
 import shutil
@@ -28,44 +27,18 @@ from benchmarks.harness import (
     serving,
 )
 
+PTX = b".version 8.0\n.target sm_80\n.entry k(.param .u64 x, .param .u32 n) {\n.reg .f32 %%f<4>; // %d\n%b}\n"
+STEP = b"\tfma.rn.f32 \t%f1, %f2, %f3, %f1;\n" * 7 + b"\t// begin inline asm\n"
+
 
 def run(folder):
     path = build_examples(folder, "cpu_object")
-    yield from local(folder, kerndex.open(path))
     with serving(path) as (url, _):
         yield from remote(url)
         yield from over_http(url)
         yield from commands(folder, path, url)
     yield Row("kerndex serve, until /readyz", statistics.median(until_ready(path) for _ in range(5)), unit="ms")
     yield from builds(folder)
-
-
-def local(folder, registry):
-    (folder / "saxpy.so").write_bytes(registry.find("demo.saxpy").payload)
-    raw, pointer = ctypes.CDLL(folder / "saxpy.so").saxpy, np.ctypeslib.ndpointer(np.float32, 1, flags="C")
-    raw.argtypes, raw.restype = [pointer, pointer, ctypes.c_uint32, ctypes.c_float], None
-    saxpy, (x, y) = registry.kernel("demo.saxpy", backend="cpu"), saxpy_arrays()
-    bound_y, their_y = y.copy(), y.copy()
-    sides = {
-        "checked": lambda: saxpy(x=x, y=y, a=2.0),
-        "bound": saxpy.bind(x=x, y=bound_y, a=2.0),
-        "ctypes": lambda: raw(x, their_y, len(x), 2.0),
-    }
-    times = race({name: repeating(call) for name, call in sides.items()}, 10_000)
-    check(y, their_y)
-    check(bound_y, their_y)
-    yield Row("local CPU call, all checks", times["checked"], "ctypes, ndpointer", times["ctypes"])
-    yield Row("local CPU call, bound", times["bound"], "ctypes, ndpointer", times["ctypes"])
-
-    x, y = saxpy_arrays(4000)
-    pairs = iter([(x[:n], y[:n]) for n in range(1, 4001)])
-    fresh = race({"new": repeating(lambda: saxpy(*next(pairs), a=2.0))}, 250)
-    check(y, 2 * x * np.arange(4000, 0, -1))
-    yield Row("local CPU call, a shape not seen before", fresh["new"])
-    yield Row(
-        "registry.kernel(), module cached",
-        race({"": repeating(lambda: registry.kernel("demo.saxpy", backend="cpu"))}, 50)[""],
-    )
 
 
 def remote(url):
@@ -155,7 +128,7 @@ def builds(folder):
         with (project / "kernels.toml").open("w") as manifest:
             for number in range(count):
                 with (project / f"{number}.ptx").open("wb") as file:
-                    file.write(b".version 8.0\n.target sm_80\n// %d " % number + b"x" * size)
+                    file.write(PTX % (number, STEP * (size // len(STEP))))
                 manifest.write(
                     f'[[kernel]]\ntarget = "k{number}"\nversion = 1\nargs = ["x: inout f32[n]", "n: u32"]\n'
                     f'grid = ["ceil_div(n, 256)"]\n'

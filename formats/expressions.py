@@ -92,7 +92,10 @@ def split_list(text: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Expression:
-    return Expression(_Parser(text).whole())
+    expression = Expression(_Parser(text).whole())
+    if str(expression) != text:
+        _Parser(str(expression))  # It is stored as this text, which can have more tokens: 0 - a * b is -(a * b).
+    return expression
 
 
 class _Parser:

@@ -10,6 +10,7 @@ from typing import Any
 from kerndex.formats.dtypes import DTYPES
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
 from kerndex.formats.expressions import NAME, UNITS
+from kerndex.formats.params import MAX_BYTES
 from kerndex.formats.payloads import mangling
 from kerndex.formats.payloads.agreement import signatures
 from kerndex.formats.payloads.ptx import Ptx
@@ -94,6 +95,8 @@ class _Kernel:
         if parameters and "kdx_grid" in parameters[-1].type.text:
             build["abi"] = "grid"
             parameters.pop()
+        if (size := sum(each.type.size for each in parameters)) > MAX_BYTES:
+            raise InvalidArtifact(f"the parameters of {name} take {size} bytes; the limit is {MAX_BYTES}")
         uses = [Usage()] * len(parameters)
         if isinstance(payload, Ptx) and "file" in build:
             uses = usages(payload.body(symbol), payload.parameter_names(symbol))

@@ -165,6 +165,21 @@ def test_launches_follow_torchs_current_stream(here, torch):
     assert_array_equal(second, [30] * 8)
 
 
+def test_calls_can_be_captured_in_a_graph(here, torch):
+    saxpy, total = here.kernel("demo.saxpy"), here.kernel("demo.sum")
+    x, y = torch.ones(1000, device="cuda"), torch.zeros(1000, device="cuda")
+    again = saxpy.bind(x, y, a=1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        saxpy(x, y, a=2)
+        again()
+        result = total(y)
+    assert not y.any()
+    for expected in (3000, 9000):
+        graph.replay()
+        assert result.item() == expected
+        x += 1
+
+
 def test_launches_follow_cupys_current_stream(here, cupy, torch):
     slow, x = here.kernel("test.spin"), cupy.zeros(1, np.int32)
     with cupy.cuda.Stream(non_blocking=True):

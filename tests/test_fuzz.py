@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import EXAMPLES, needs_nvcc, nvcc, ptx, variant
 
@@ -131,6 +131,7 @@ def test_ptx_that_would_make_a_scan_start_over_and_over(unit):
 
 @thorough
 @given(texts)
+@example("+".join(["min(0-n*n,0-n*n)"] * 13))
 def test_expressions(text):
     with suppress(kerndex.InvalidArtifact):
         expression = parse_expression(text)

@@ -87,7 +87,8 @@ def test_drafts_of_every_kind_of_parameter_build(tmp_path, suffix):
 
 
 def test_ptx_tells_its_block_and_which_pointers_it_never_uses(tmp_path):
-    body = "ld.param.b64 %rd1, [y]; ld.param.b32 %r1, [a]; mul.f32 %r2, %r1, %r1; @%p1 st.global.b32 [ %rd1 + 0 ], { %r2 };"
+    body = "ld.param.b64 %rd1, [y]; ld.param.b32 %r1, [a]; mul.f32 %r2, %r1, %r1;"
+    body += "@%p1 st.global.b32 [ %rd1 + 0 ], { %r2 };"
     (tmp_path / "k.ptx").write_bytes(ptx(".param .u64 .ptr y, .param .b32 a, .param .u64 .ptr z", ".reqntid 128", body))
     kernel = drafted(tmp_path, "k.ptx")["k"]
     assert (kernel["args"], kernel["block"]) == (["y: inout f32[*]", "a: f32"], [128])
@@ -100,6 +101,8 @@ def test_ptx_tells_its_block_and_which_pointers_it_never_uses(tmp_path):
         ("k.c", "int f(void) { return 1; }", "no entry was found"),
         ("k.c", "void f(", "did not compile"),
         ("k.ptx", "hello", "not PTX"),
+        ("k.ptx", ptx(".param .u64 y, .param .u64 y").decode(), "have one name"),
+        ("k.ptx", ptx(".param .b8 y[999999999]").decode(), "the limit is 4096"),
         ("k.py", "", "from a .c, .cpp, .cu or .ptx file"),
     ],
 )

@@ -103,7 +103,10 @@ class Ptx(Payload):
     def signature(self, symbol: str) -> Signature:
         declared = self._entries[symbol].parameters
         with about(symbol):
-            return Signature(tuple(_parameter(text, symbol) for text in declared.split(",") if declared.strip()))
+            parameters = tuple(_parameter(text, symbol) for text in declared.split(",") if declared.strip())
+            if len(set(self.parameter_names(symbol))) != len(parameters):
+                raise InvalidArtifact("two of its parameters have one name")
+        return Signature(parameters)
 
     def prototype(self, symbol: str) -> Signature | None:
         return self._prototypes.find(symbol) if self._is_described else None
