@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 import cupy
 import numpy as np
@@ -48,7 +49,7 @@ def run(folder):
     print(here.device)
     yield from small(folder, here, kerndex.open(path))
     yield graph(here)
-    yield first_launch(path)
+    yield first_launch(folder, path)
     yield from others(here, path)
 
 
@@ -117,12 +118,13 @@ def graph(here):
     )
 
 
-def first_launch(path):
+def first_launch(folder, path):
     times = {"kerndex": [], "driver": []}
-    for _ in range(5):
+    for _ in range(7):
         for side, each in times.items():
             command = [sys.executable, "-m", "benchmarks.first_launch", side, path]
-            each.append(float(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"CUDA_CACHE_DISABLE": "1"})))
+            cold = os.environ | {"CUDA_CACHE_PATH": tempfile.mkdtemp(dir=folder)}
+            each.append(float(subprocess.check_output(command, cwd=ROOT, env=cold)))
     ours, theirs = map(statistics.median, times.values())
     return Row("first CUDA launch, from a cubin", ours, "PTX, by the driver", theirs, "ms", at_most=0.05)
 

@@ -33,7 +33,7 @@ def small(folder, registry):
     raw.argtypes, raw.restype = [pointer, pointer, ctypes.c_uint32, ctypes.c_float], None
     resident = tvm_ffi.load_module(str(build_for_tvm(folder)))["resident"]
     saxpy, (x, y) = registry.kernel("demo.saxpy", backend="cpu"), saxpy_arrays()
-    bound_y, ctypes_y, tvm_y = y.copy(), y.copy(), y.copy()
+    bound_y, ctypes_y, tvm_y, numpy_y = (y.copy() for _ in range(4))
     tx, ty = tvm_ffi.from_dlpack(x), tvm_ffi.from_dlpack(tvm_y)
 
     def checked(calls):
@@ -48,12 +48,21 @@ def small(folder, registry):
         for _ in range(calls):
             resident(tx, ty, 2.0)
 
+    def with_tvm_on_numpy(calls):
+        for _ in range(calls):
+            resident(x, numpy_y, 2.0)
+
     bound = repeating(saxpy.bind(x=x, y=bound_y, a=2.0))
-    times = race({"checked": checked, "bound": bound, "ctypes": with_ctypes, "tvm": with_tvm}, 10_000, 31)
-    for result in (y, bound_y, ctypes_y, tvm_y):
+    times = race(
+        {"checked": checked, "bound": bound, "ctypes": with_ctypes, "tvm": with_tvm, "numpy": with_tvm_on_numpy},
+        10_000,
+        31,
+    )
+    for result in (y, bound_y, ctypes_y, tvm_y, numpy_y):
         check(result, 2 * x * 10_000 * 32)
     yield Row("local CPU call, all checks", times["checked"], "ctypes, ndpointer", times["ctypes"], at_most=0.4)
-    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, unchecked", times["tvm"], at_most=1.0)
+    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, numpy arrays", times["numpy"], at_most=1.0)
+    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, own tensors", times["tvm"], at_most=1.0)
 
 
 def unfamiliar(registry):

@@ -11,6 +11,7 @@ CPU_ARCHES = (*X86_LEVELS, "aarch64")
 CUDA_FORMATS = ("cuda_ptx", "cuda_cubin")
 LAUNCHED_FORMATS = ("cpu_object", *CUDA_FORMATS)
 
+_RELEASE = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})")
 _SM = re.compile(r"sm_([1-9][0-9]?)([0-9])([af]?)")
 
 
@@ -37,7 +38,7 @@ class Release(NamedTuple):
 
 
 def parse_release(text: str) -> Release:
-    if not (match := re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4})", text)):
+    if not (match := _RELEASE.fullmatch(text)):
         raise InvalidArtifact(f"{text!r:.40} is not a version such as 12.4")
     return Release(int(match[1]), int(match[2]))
 

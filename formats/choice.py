@@ -17,7 +17,7 @@ def rank(
     for artifact in artifacts:
         if artifact.format not in device.formats:
             rejected[artifact] = "is for another backend"
-        elif reason := _objection(artifact.variant, device):
+        elif reason := misfit(artifact.format, artifact.arch, device.arch) or _lack(artifact.variant, device):
             rejected[artifact] = reason
         else:
             fitting.append(artifact)
@@ -32,9 +32,7 @@ def none_fits(
     return Unavailable(f"{artifacts[0].key.name}: no variant runs on {device}: {reasons}")
 
 
-def _objection(variant: Variant, device: Device) -> str | None:
-    if reason := misfit(variant.key.format, variant.arch, device.arch):
-        return reason
+def _lack(variant: Variant, device: Device) -> str | None:
     if variant.ptx_version and device.newest_ptx and variant.ptx_version > device.newest_ptx:
         return f"is PTX {variant.ptx_version}, but the driver reads up to {device.newest_ptx}"
     # A driver runs the cubins of every toolkit of its own major version.

@@ -17,6 +17,7 @@ MAX_TOKENS = 200
 
 Node: TypeAlias = "int | str | tuple[str, Node, Node]"
 
+_NAME = re.compile(NAME)
 _TOKEN = re.compile(r"[0-9][0-9A-Za-z_.]*|[A-Za-z_][A-Za-z0-9_]*|//|\S")
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
 _FUNCTIONS = ("ceil_div", "min", "max")
@@ -128,9 +129,9 @@ class _Parser:
             return inner
         if token == "-":
             return self._combine("-", 0, self._atom())
-        if re.fullmatch(r"[0-9]{1,20}", token):
+        if token.isascii() and token.isdigit() and len(token) <= 20:
             return self._literal(int(token))
-        if not re.fullmatch(NAME, token):
+        if not _NAME.fullmatch(token):
             raise self._error(f"expected an integer or a name, found {_spell(token)}")
         return self._call(token) if self._peek() == "(" else token
 

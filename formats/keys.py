@@ -28,6 +28,8 @@ Version = int | str | None
 """A number, or the latest: None or "latest"."""
 
 _TARGET = re.compile(r"[A-Za-z0-9._-]{1,255}")
+_KEY = re.compile(r"([^/]+)/([0-9]{1,10})/([^/]+)")
+_VERSION = re.compile(r"v?([0-9]{1,18})")
 _VERSIONED = re.compile(r"(.*)\.v([0-9]+)")
 
 
@@ -45,7 +47,7 @@ class Key(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Key":
-        if not (match := re.fullmatch(r"([^/]+)/([0-9]{1,10})/([^/]+)", text)):
+        if not (match := _KEY.fullmatch(text)):
             raise ArgumentMismatch(f"{text!r:.80} is not a key: expected target/version/format")
         return cls(match[1], int(match[2]), match[3])
 
@@ -82,7 +84,7 @@ def split_name(target: str, version: Version = None) -> tuple[str, int | None]:
 def _version_number(version: object) -> int | None:
     if version is None or version == "latest":
         return None
-    if match := re.fullmatch(r"v?([0-9]{1,18})", str(version)):
+    if match := _VERSION.fullmatch(str(version)):
         return int(match[1])
     raise ArgumentMismatch(f"a version is a whole number or 'latest', not {version!r:.60}")
 

@@ -16,6 +16,8 @@ MAX_NESTING = 8
 MAX_BYTES = 4096
 """The parameter space that every CUDA driver grants."""
 
+_TYPED = re.compile(r"(\w+)\s*:(.*)", re.DOTALL)
+
 
 class Leaf(NamedTuple):
     """One machine value.
@@ -48,7 +50,7 @@ def parse_param(source: object, declared: Declared, depth: int = 0) -> Param:
             raise InvalidArtifact(f"a struct needs a field, and nests at most {MAX_NESTING} deep")
         return [parse_param(member, declared, depth + 1) for member in source]
     text = expect(source, str).strip()
-    if match := re.fullmatch(r"(\w+)\s*:(.*)", text, re.DOTALL):
+    if match := _TYPED.fullmatch(text):
         if match[1] == UNTYPED:
             return _untyped(match[2].strip(), declared)
         return _typed(parse_scalar_dtype(match[1]), parse_expression(match[2]), declared)

@@ -1,6 +1,5 @@
 """One build of a kernel, all but its payload. Manifests, files and servers all come in by this door."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ ABIS = ("plain", "grid", "params")
 MAX_ALIGNMENT = 256
 """What every backend's allocator gives."""
 MAX_PUSH_CONSTANTS = 128
+MAX_ENTRY = 1 << 16
 
 
 class Variant:
@@ -31,7 +31,7 @@ class Variant:
         self.arch = field(data, "arch", str, ANY)
         check_arch(self.key.format, self.arch)
         self.entry = field(data, "entry", str)
-        if not re.fullmatch(r"[!-~][ -~]{0,65535}", self.entry):
+        if not (0 < len(self.entry.strip()) <= MAX_ENTRY and self.entry.isascii() and self.entry.isprintable()):
             raise InvalidArtifact(f"entry {self.entry!r:.80} is not a symbol's name")
         self.doc = field(data, "doc", str, "")
         self.contract = Contract(data)

@@ -151,8 +151,8 @@ class _Cupy(Library):
         return Layout(self, f"cuda:{value.device.id}", _from_numpy(value.dtype), value.shape, value.strides)
 
     def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
-        with like.device:
-            return sys.modules["cupy"].zeros(shape, numpy_dtype(dtype))
+        with like.device:  # CuPy makes no f8 arrays, but does view bytes as one.
+            return sys.modules["cupy"].zeros(shape, f"u{dtype.size}").view(numpy_dtype(dtype))
 
     def stream(self, device: int) -> Callable[[], int]:
         current = sys.modules["cupy"].cuda.get_current_stream

@@ -16,13 +16,14 @@ Stream = Callable[[], int]
 class Frozen(NamedTuple):
     """A launch of fixed operands, in pieces that a bound call strings together with no Python between them.
 
-    The launch is `start()`, or where there is a stream, `starts.get(stream(), start)()`. It returns nothing,
-    or a status for `recover` to deal with.
+    The launch is `start(*arguments)`. Where there is a stream, `arguments` is a dict by stream, to which `prepare`
+    adds the current one; and `start` returns a status, for `recover` to deal with unless it is 0.
     """
 
-    start: Callable[[], Any]
+    start: Callable[..., Any]
+    arguments: Any = ()
     stream: Stream | None = None
-    starts: Mapping[int, Callable[[], Any]] | None = None
+    prepare: Callable[[], Sequence[Any]] | None = None
     recover: Callable[[Any], None] | None = None
 
 

@@ -32,10 +32,7 @@ _C_TYPES: dict[str, Any] = {
 
 class _Launcher(NamedTuple):
     launch: Callable[..., object]
-    fix: Callable[[Sequence[Any]], Callable[[], None]]
-
-    def freeze(self, operands: Sequence[Any]) -> Frozen:
-        return Frozen(self.fix(operands))
+    freeze: Callable[[Sequence[Any]], Frozen]
 
 
 class CpuEntry:
@@ -53,9 +50,9 @@ class CpuEntry:
 
     def launcher(self, geometry: Geometry, stream: Stream) -> Launcher:
         if self._variant.abi == "params":
-            return _Launcher(lambda *operands: self._fix_params(operands)(), self._fix_params)
+            return _Launcher(self._with_params, self._freeze_params)
         if self._variant.abi == "plain":
-            return _Launcher(self._with_structs if self._has_structs else self._typed, self._fix_plain)
+            return _Launcher(self._with_structs if self._has_structs else self._typed, self._freeze_plain)
         if (blocks := math.prod(geometry.grid)) >= 2**64:
             raise LimitExceeded(f"the grid has {blocks} blocks, but the CPU allows {2**64 - 1}")
         run = GridRunner(geometry, self._units).run
@@ -64,20 +61,23 @@ class CpuEntry:
         def launch(*operands: Any) -> None:
             run(typed, self._structured(operands) if self._has_structs else operands)
 
-        return _Launcher(launch, lambda operands: partial(run, untyped, self._converted(operands)))
+        return _Launcher(launch, lambda operands: Frozen(run, (untyped, self._converted(operands))))
 
     def _with_structs(self, *operands: Any) -> None:
         self._typed(*self._structured(operands))
 
-    def _fix_plain(self, operands: Sequence[Any]) -> Callable[[], None]:
-        return partial(self._untyped, *self._converted(operands))
+    def _with_params(self, *operands: Any) -> None:
+        self._freeze_params(operands).start()
 
-    def _fix_params(self, operands: Sequence[Any]) -> Callable[[], None]:
+    def _freeze_plain(self, operands: Sequence[Any]) -> Frozen:
+        return Frozen(self._untyped, (*self._converted(operands),))
+
+    def _freeze_params(self, operands: Sequence[Any]) -> Frozen:
         fill, pointer = make_frame(self._variant.block)
         fill(*operands[:-1])
         launch = partial(self._untyped, pointer, operands[-1])
         vars(launch)["memory"] = fill
-        return launch
+        return Frozen(launch)
 
     def _converted(self, operands: Sequence[Any]) -> list[Any]:
         values = zip(self._types, self._structured(operands), strict=True)

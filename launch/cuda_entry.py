@@ -48,7 +48,7 @@ class CudaEntry:
 
 
 class _Frame:
-    """A launch's configuration and parameters. The driver has copied both by the time that `start` returns."""
+    """A launch's configuration and parameters. The driver has copied both by the time that it returns."""
 
     def __init__(self, entry: CudaEntry, geometry: Geometry) -> None:
         self._context = entry.context
@@ -63,7 +63,7 @@ class _Frame:
             cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
             config.attrs, config.numAttrs = [cluster], 1
         self.stream = 0
-        self.start = partial(_launch_function(), as_pointer(config.getPtr()), entry.function, parameters, None)
+        self.arguments = (as_pointer(config.getPtr()), entry.function, parameters, None)
 
     def move_to(self, stream: int) -> None:
         self._config.hStream = self.stream = stream
@@ -71,7 +71,7 @@ class _Frame:
     def recover(self, status: int) -> None:
         if status in _OTHER_CONTEXT:
             with self._context:
-                status = self.start()
+                status = _launch_function()(*self.arguments)
         if status:
             raise failure(status)
 
@@ -79,7 +79,7 @@ class _Frame:
 class _CudaLauncher:
     def __init__(self, entry: CudaEntry, geometry: Geometry, current_stream: Stream) -> None:
         self._new_frame, self._stream = partial(_Frame, entry, geometry), current_stream
-        new_frame, idle = self._new_frame, list[_Frame]()
+        new_frame, idle, start = self._new_frame, list[_Frame](), _launch_function()
 
         def launch(*operands: Any) -> None:
             # A frame is off the list while it is in use, so no two threads ever share one.
@@ -90,7 +90,7 @@ class _CudaLauncher:
             frame.fill(*operands)
             if current_stream() != frame.stream:
                 frame.move_to(current_stream())
-            if status := frame.start():
+            if status := start(*frame.arguments):
                 frame.recover(status)
             idle.append(frame)
 
@@ -99,16 +99,18 @@ class _CudaLauncher:
     def freeze(self, operands: Sequence[Any]) -> Frozen:
         # A frame for each stream that the call is made on. None ever changes, so threads may share them.
         frames: dict[int, _Frame] = {}
-        starts: dict[int, Callable[[], int]] = {}
+        arguments: dict[int, Sequence[Any]] = {}
 
-        def start_on_new_stream() -> int:
+        def prepare() -> Sequence[Any]:
             frame, stream = self._new_frame(), self._stream()
             frame.fill(*operands)
             frame.move_to(stream)
-            start = starts[stream] = frames.setdefault(stream, frame).start
-            return start()
+            return arguments.setdefault(stream, frames.setdefault(stream, frame).arguments)
 
-        return Frozen(start_on_new_stream, self._stream, starts, lambda status: frames[self._stream()].recover(status))
+        def recover(status: int) -> None:
+            frames[self._stream()].recover(status)
+
+        return Frozen(_launch_function(), arguments, self._stream, prepare, recover)
 
 
 def _check_parameters(function: Any, variant: Variant) -> None:

@@ -20,6 +20,11 @@ from kerndex.launch.backend import Frozen
 from kerndex.launch.plan import Operand
 
 _F32_MAX = 3.4028234663852886e38
+_START_ON_STREAM = [
+    "try: ready = arguments[stream()]",
+    "except KeyError: ready = prepare()",
+    "if status := start(*ready): recover(status)",
+]
 
 
 class Dispatch(NamedTuple):
@@ -124,7 +129,7 @@ def _bound_call_maker(watches: int, has_stream: bool) -> CodeType:
     parameters = ["result", *Frozen._fields, *(f"{part}{i}" for i in range(watches) for part in ("watch", "p", "at"))]
     body = [
         *(f"if watch{i}() != p{i}: binder.refuse_moved(at{i})" for i in range(watches)),
-        "if status := starts.get(stream(), start)(): recover(status)" if has_stream else "start()",
+        *(_START_ON_STREAM if has_stream else ["start(*arguments)"]),
         "if batches: count()",
         "return result",
     ]

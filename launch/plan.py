@@ -41,4 +41,4 @@ class Plan(ABC):
 
     def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Frozen:
         """`run` on these arguments, to be called many times."""
-        return Frozen(lambda: self.run(values, addresses))
+        return Frozen(self.run, (values, addresses))

@@ -53,7 +53,7 @@ def test_a_forked_child_launches_on_its_own(registry_path, server):
         sessions = [kerndex.open(sys.argv[1]).on("cpu"), kerndex.connect(sys.argv[2], backend="cpu")]
         kernels = [session.kernel("test.threads") for session in sessions]
         def launch():
-            return [set(kernel(n=8, microseconds=1000)) for kernel in kernels]
+            return [set(kernel(n=8, microseconds=1000)) | set(kernel(n=1, microseconds=0)) for kernel in kernels]
         before = launch()
         if not os.fork():
             os._exit(0 if all(a.isdisjoint(b) for a, b in zip(before, launch())) else 1)

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 from support import built, needs_clang, needs_nvcc, nvcc, ptx, refused
 
@@ -86,7 +87,8 @@ def test_what_clang_writes(tmp_path, option):
 @needs_nvcc
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("lineinfo", [False, True])
-def test_what_numba_writes(tmp_path, lineinfo):
+def test_what_numba_writes(tmp_path, monkeypatch, lineinfo):
+    monkeypatch.setitem(vars(np), "row_stack", np.vstack)  # numba-cuda 0.30 needs it, and numpy 2.5 has dropped it.
     numba, cuda = pytest.importorskip("numba"), pytest.importorskip("numba.cuda")
 
     def double(y):
