@@ -1,11 +1,11 @@
 """Builds a registry file from manifests, or from kernels given as data."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
 from kerndex.formats.keys import parse_format
@@ -20,6 +20,7 @@ from kerndex.registry.progress import Progress
 from kerndex.registry.toolchain import Command
 from kerndex.registry.writer import Item, check_neighbours, order, write_registry
 
+T = TypeVar("T")
 Kernels: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A manifest's path, or one kernel as a dict with the keys of a `[[kernel]]`."""
 
@@ -50,7 +51,7 @@ def build(
     recipes = _recipes(given, manifests, {parse_format(format) for format in formats})
     progress.stage("reading", len(recipes))
     steps = []
-    for recipe in recipes:
+    for recipe in _grouped(recipes, lambda recipe: recipe.content):
         steps.append(plan(recipe, inspector))
         progress.step()
     steps.sort(key=lambda step: order(step.variant))
@@ -63,7 +64,12 @@ def build(
 
     describing = _describing(steps)
     compiled = _compile(steps, describing, jobs or len(os.sched_getaffinity(0)), progress)
-    write_registry(output, _items(steps, describing, compiled, inspector, progress))
+    progress.stage("checking", len(steps))
+    checked = []
+    for step in _grouped(_grouped(steps, lambda step: step.command), lambda step: step.content):
+        checked.append(_check(step, describing, compiled, inspector))
+        progress.step()
+    write_registry(output, _items(sorted(checked, key=lambda step: order(step.variant)), progress))
     reused = [compiled[command].reused for command in describing]
     return BuildReport(len(steps), reused.count(False), reused.count(True), output.stat().st_size)
 
@@ -121,24 +127,34 @@ def _compile(
     return compiled
 
 
-def _items(
-    steps: list[Step],
-    describing: dict[Command, Command | None],
-    compiled: dict[Command, Compiled],
-    inspector: Inspector,
-    progress: Progress,
-) -> Iterator[Item]:
+def _check(
+    step: Step, describing: dict[Command, Command | None], compiled: dict[Command, Compiled], inspector: Inspector
+) -> Step:
+    """Hold a variant against what its command made."""
+    if not step.command:
+        return step
+    format, source = step.recipe.format, None
+    with about(step.recipe.label), about(step.recipe.name):
+        if extra := describing[step.command]:
+            source = inspector.read_description(format, compiled[extra].path)
+        elif step.recipe.is_source:
+            source, _ = inspector.read("cuda_ptx", step.content)
+        payload, content = inspector.read(format, compiled[step.command].path)
+        return Step(step.recipe, agree(step.variant, step.fields, payload, source), content)
+
+
+def _items(steps: list[Step], progress: Progress) -> Iterator[Item]:
     progress.stage("writing", len(steps))
     for step in steps:
-        variant, content, format = step.variant, step.content, step.recipe.format
-        if step.command:
-            with about(step.recipe.label), about(step.recipe.name):
-                source = None
-                if extra := describing[step.command]:
-                    source = inspector.read_description(format, compiled[extra].path)
-                elif step.recipe.is_source:
-                    source, _ = inspector.read("cuda_ptx", content)
-                payload, content = inspector.read(format, compiled[step.command].path)
-                variant = agree(variant, step.fields, payload, source)
-        yield Item(variant, [content] if isinstance(content, bytes) else chunks(content))
+        yield Item(
+            step.variant, [step.content] if isinstance(step.content, bytes) else chunks(step.content), step.content
+        )
         progress.step()
+
+
+def _grouped(items: list[T], key: Callable[[T], Hashable]) -> list[T]:
+    """In the same order, but with each item moved up to the first that has its key."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return [item for group in groups.values() for item in group]

@@ -90,8 +90,7 @@ class _Kernel:
             parameters = [
                 each if each.type.size else other for each, other in zip(parameters, own.parameters, strict=True)
             ]
-        is_alone = sum(mangling.plain_name(other) == name for other in payload.symbols) == 1
-        build = {**build, "entry": name if is_alone else symbol}
+        build = {**build, "entry": payload.symbols.shortest_name(symbol)}
         if parameters and "kdx_grid" in parameters[-1].type.text:
             build["abi"] = "grid"
             parameters.pop()

@@ -12,9 +12,6 @@ from kerndex.registry.files import open_input
 
 Content: TypeAlias = Path | bytes
 
-_KEPT = 16
-"""Kernels that share a payload mostly stand together, and a large build must not hold all its payloads."""
-
 
 def read_all(content: Content, limit: int | None = None) -> bytes:
     if isinstance(content, bytes):
@@ -24,9 +21,11 @@ def read_all(content: Content, limit: int | None = None) -> bytes:
 
 
 class Inspector:
+    """It keeps only the last that it read, so ask for the kernels of one payload together."""
+
     def __init__(self) -> None:
-        self.read = lru_cache(_KEPT)(_read)
-        self.read_description = lru_cache(_KEPT)(_read_description)
+        self.read = lru_cache(2)(_read)
+        self.read_description = lru_cache(2)(_read_description)
 
 
 def _read(format: str, content: Content) -> tuple[Payload, Content]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +22,8 @@ class Item(NamedTuple):
     variant: Variant
     chunks: Iterable[bytes | memoryview]
     """The payload, read once, when its turn comes."""
+    origin: Hashable = None
+    """Items that give the same have the same payload, which is then digested only once."""
 
 
 def order(variant: Variant) -> tuple[Key, tuple[int, int, str]]:
@@ -61,6 +63,7 @@ class _Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._payloads: dict[bytes, int] = {}
+        self._origins: dict[Hashable, tuple[int, int, bytes]] = {}
         self._entries: dict[bytes, bytes] = {}
         file.write(bytes(HEADER_SIZE))
 
@@ -86,9 +89,18 @@ class _Writer:
         self._file.write(layout.seal(header))
 
     def _add_payload(self, item: Item, seed: int) -> tuple[int, int, int, bytes]:
+        quick = xxhash.xxh3_64(seed=seed)
+        if item.origin is not None and item.origin in self._origins:
+            for chunk in item.chunks:
+                quick.update(chunk)
+        else:
+            self._origins[item.origin] = self._store(item, quick)
+        offset, size, digest = self._origins[item.origin]
+        return offset, size, quick.intdigest(), digest
+
+    def _store(self, item: Item, quick: xxhash.xxh3_64) -> tuple[int, int, bytes]:
         before = self._file.tell()
-        offset = self._align()
-        quick, strong = xxhash.xxh3_64(seed=seed), hashlib.sha256()
+        offset, strong = self._align(), hashlib.sha256()
         for chunk in item.chunks:
             quick.update(chunk)
             strong.update(chunk)
@@ -99,7 +111,7 @@ class _Writer:
         first = self._payloads.setdefault(strong.digest(), offset)
         if first != offset:
             self._file.seek(before)  # Stored already; what comes next overwrites this copy.
-        return first, size, quick.intdigest(), strong.digest()
+        return first, size, strong.digest()
 
     def _write_table(self, bits: int) -> int:
         mask = (1 << bits) - 1

@@ -22,7 +22,8 @@ def blocks(page, language):
 
 
 def assert_prints(script, folder):
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True, timeout=100)
+    (folder / "page.py").write_text(script)
+    output = subprocess.check_output([sys.executable, "page.py"], cwd=folder, text=True, timeout=100)
     promised = re.findall(r"print\(.*\)  # ([^;\n]*)", script)
     assert promised
     assert set(promised) <= set(output.splitlines())
@@ -61,3 +62,19 @@ def test_the_manifest_page(tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "examples")
     (folder / "page.toml").write_text(blocks("docs/manifest.md", "toml")[0])
     assert "3 variants" in cli("build", "page.toml", cwd=folder).stdout
+
+
+def test_the_checks_page(tmp_path, registry_path):
+    shutil.copy(registry_path, tmp_path / "demo.kdx")
+    assert_prints(blocks("docs/checks.md", "python")[0], tmp_path)
+    assert cli(*blocks("docs/checks.md", "sh")[0].split()[1:], cwd=tmp_path).returncode == 0
+    folder = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    (folder / "saxpy.c").write_text((EXAMPLES / "saxpy.c").read_text().replace("float a", "double a"))
+    refusal = cli("build", "kernels.toml", "--format", "cpu_object", cwd=folder).stderr
+    assert " ".join(blocks("docs/checks.md", "text")[0].split()) in refusal
+
+
+def test_the_building_page(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton-cache"))
+    assert_prints("".join(blocks("docs/building.md", "python")), tmp_path)

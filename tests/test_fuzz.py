@@ -179,7 +179,7 @@ def test_params(param):
     )
 )
 def test_cxx_symbols(symbol):
-    assert mangling.resolve(mangling.readable(symbol), [symbol]) == symbol
+    assert mangling.Symbols([symbol]).resolve(mangling.readable(symbol)) == symbol
     assert (mangling.signature(symbol) is None) == (mangling.readable(symbol) == symbol)
 
 

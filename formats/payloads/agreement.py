@@ -36,11 +36,11 @@ def agree(variant: Variant, fields: Mapping[str, Any], payload: Payload, source:
     """`fields` are those that `variant` was made of. `source` is the same code in a form that tells more."""
     if payload.arch != cpu_family(variant.arch):
         raise InvalidArtifact(f"it is built for {payload.arch}, but arch says {variant.arch}")
-    if missing := payload.unresolved():
+    if missing := payload.unresolved:
         listed = ", ".join(map(mangling.readable, sorted(missing)[:10]))
         raise InvalidArtifact(f"it would not load: it uses {listed}, which it does not define")
     with about(f"entry {variant.entry}"):
-        symbol = mangling.resolve(variant.entry, payload.symbols)
+        symbol = payload.symbols.resolve(variant.entry)
         views = [each for each in (source, payload) if each and symbol in each.symbols]
         fitting = Fitting(variant, "params" in fields)
         for signature in signatures(symbol, views):

@@ -9,6 +9,7 @@ from typing import cast
 from kerndex.formats.errors import InvalidArtifact
 from kerndex.formats.geometry import Extents
 from kerndex.formats.payloads.elf import GLOBAL, SYMTAB, Elf, whole
+from kerndex.formats.payloads.mangling import Symbols
 from kerndex.formats.payloads.signatures import (
     OPAQUE,
     Demands,
@@ -42,13 +43,14 @@ class Cubin(Payload):
         note = sections.get(".note.nv.tkinfo")
         self.arch = _arch(elf, elf.contents(note) if note else b"")
         symbols = elf.symbols(SYMTAB)
-        self._needs = [each.name for each in symbols if each.binding == GLOBAL and not each.is_defined]
+        needs = (each.name for each in symbols if each.binding == GLOBAL and not each.is_defined)
+        self.unresolved = [name for name in needs if not is_gpu_system_call(name)]
         self._infos = {
             each.name: elf.contents(info)
             for each in symbols
             if each.is_defined and each.other & _IS_ENTRY and (info := sections.get(f".nv.info.{each.name}"))
         }
-        self.symbols = self._infos.keys()
+        self.symbols = Symbols(self._infos)
         if version := dict(_attributes(next(iter(self._infos.values()), b""))).get(_CUDA_VERSION):
             self.cuda_version = "{}.{}".format(*divmod(int.from_bytes(version[:2], "little"), 10))
 
@@ -69,9 +71,6 @@ class Cubin(Payload):
                 for number in (_REQNTID, _MAX_THREADS, _CLUSTER)
             )
         return Demands(block, math.prod(most) if most else None, None if _BLOCKS_ARE_CLUSTERS in found else cluster)
-
-    def unresolved(self) -> list[str]:
-        return [name for name in self._needs if not is_gpu_system_call(name)]
 
 
 def _arch(elf: Elf, tool_note: bytes) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kerndex.formats.errors import InvalidArtifact
 from kerndex.formats.lazy import lazy
 from kerndex.formats.payloads import elf
+from kerndex.formats.payloads.mangling import Symbols
 from kerndex.formats.payloads.signatures import Payload, Signature
 
 if TYPE_CHECKING:
@@ -43,28 +44,32 @@ class Library(Payload):
         if file.machine not in _FAMILIES:
             raise InvalidArtifact(f"it is not for x86-64 or aarch64: its ELF machine is {file.machine}")
         self.arch, self.is_relocatable = _FAMILIES[file.machine], file.kind == _RELOCATABLE
-        tags, self._libraries = [], []
+        tags, libraries = [], []
         if dynamic := file.of_kind(elf.DYNAMIC):
             with elf.whole():
                 tags = list(struct.iter_unpack("<QQ", file.contents(dynamic)))
-            self._libraries = [file.string(dynamic, value) for tag, value in tags if tag == _NEEDED]
+            libraries = [file.string(dynamic, value) for tag, value in tags if tag == _NEEDED]
         if file.kind not in (_RELOCATABLE, _SHARED) or dict(tags).get(_FLAGS_1, 0) & _IS_PROGRAM:
             raise InvalidArtifact("it is a program, not an object or a shared library; link it with -shared")
 
         symbols = file.symbols(elf.SYMTAB if self.is_relocatable else elf.DYNSYM)
         functions = (elf.FUNCTION, elf.INDIRECT_FUNCTION)
-        self.symbols = dict.fromkeys(
+        self.symbols = Symbols(
             each.name for each in symbols if each.is_defined and each.binding != elf.LOCAL and each.kind in functions
         )
+        # A symbol has a version if the linker found it in one of the runtimes.
         versions = file.contents(table) if (table := file.of_kind(elf.VERSYM)) else b""
-        self._needs = [
+        needs = [
             each.name
             for index, each in enumerate(symbols)
             if each.binding == elf.GLOBAL
             and not each.is_defined
             and int.from_bytes(versions[2 * index : 2 * index + 2], "little") < _FIRST_VERSION
         ]
-        """What the linker found in no library with versions."""
+        self.is_cxx = any(name.startswith(("_Z", "__cxa_", "__gxx_")) for name in needs)
+        """Whether a relocatable object needs the C++ runtime."""
+        # Another library, which only the machines that run the kernel may have, could define anything.
+        self.unresolved = _not_in_libc(needs) if all(name.startswith(_RUNTIMES) for name in libraries) else []
         size = sum(section.size for section in file.sections if section.name == ".debug_info")
         self._is_described = is_described
         self._debugged = data if size and (is_described or size <= _MOST_DEBUG_BYTES) else None
@@ -73,11 +78,6 @@ class Library(Payload):
             for each in (file.symbols(elf.SYMTAB) if self._debugged else ())
             if each.kind == elf.FUNCTION
         }
-
-    @property
-    def is_cxx(self) -> bool:
-        """Whether a relocatable object needs the C++ runtime."""
-        return any(name.startswith(("_Z", "__cxa_", "__gxx_")) for name in self._needs)
 
     def signature(self, symbol: str) -> None:
         return None
@@ -89,14 +89,6 @@ class Library(Payload):
         twins = (name for name, address in self._addresses.items() if address == self._addresses.get(symbol))
         return next(filter(None, map(self._prototypes.find, chain([symbol], twins))), None)
 
-    def unresolved(self) -> list[str]:
-        if not all(name.startswith(_RUNTIMES) for name in self._libraries):
-            return []  # Any of them may be in a library that only the machines that run the kernel have.
-        # Python has libm and libc loaded, so a library that was linked without them still finds them.
-        libm = ctypes.CDLL("libm.so.6")
-        libm.dlsym.restype, handle = ctypes.c_void_p, ctypes.c_void_p(libm._handle)
-        return [name for name in self._needs if not libm.dlsym(handle, name.encode())]
-
     @lazy
     def _prototypes(self) -> "Prototypes | None":
         if not self._debugged:
@@ -104,3 +96,10 @@ class Library(Payload):
         from kerndex.formats.payloads.dwarf import Prototypes
 
         return Prototypes.of_elf(BytesIO(self._debugged), self._is_described)
+
+
+def _not_in_libc(names: list[str]) -> list[str]:
+    """Python has libm and libc loaded, so a library that was linked without them still finds them."""
+    libm = ctypes.CDLL("libm.so.6")
+    libm.dlsym.restype, handle = ctypes.c_void_p, ctypes.c_void_p(libm._handle)
+    return [name for name in names if not libm.dlsym(handle, name.encode())]

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from itertools import accumulate
 
 from kerndex.formats.errors import InvalidArtifact, suggest
+from kerndex.formats.lazy import lazy
 from kerndex.formats.payloads.signatures import OPAQUE, POINTER, Parameter, Signature, Type
 
 _LISTED = 20
@@ -34,25 +35,39 @@ KNOWN_TYPES = {
 }
 
 
-def resolve(entry: str, symbols: Collection[str]) -> str:
-    """The symbol that `entry` is, or stands for: `scale`, `ns::scale`, `scale<float>` or `scale(float*, int)`."""
-    if entry in symbols:
-        return entry
-    wanted = "".join(entry.split()).removeprefix("::")
-    mangled = [symbol for symbol in symbols if "_Z" in symbol]
-    # A function outside any namespace goes before those inside one, as in C++.
-    found = [symbol for symbol in mangled if wanted in _spellings(symbol)] or [
-        symbol for symbol in mangled if any(each.endswith(f"::{wanted}") for each in _spellings(symbol))
-    ]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise InvalidArtifact(f"it could be any of {len(found)} functions; name one of: {_listing(found)}")
-    if not symbols:
-        raise InvalidArtifact("there is no such entry, nor any other (a static function is not exported)")
-    nearest = suggest(entry, map(plain_name, symbols))
-    hint = f"{nearest} It has" if nearest.endswith("?") else "it has"
-    raise InvalidArtifact(f"there is no such entry; {hint}: {_listing(symbols)}")
+class Symbols(frozenset[str]):
+    """Those of a payload's entries."""
+
+    def resolve(self, entry: str) -> str:
+        """The symbol that `entry` is, or stands for: `scale`, `ns::scale`, `scale<float>` or `scale(float*, int)`."""
+        if entry in self:
+            return entry
+        wanted = "".join(entry.split()).removeprefix("::")
+        # A function outside any namespace goes before those inside one, as in C++.
+        found = self._meanings.get(wanted) or self._meanings.get(f"::{wanted}", set())
+        if len(found) == 1:
+            return min(found)
+        if found:
+            raise InvalidArtifact(f"it could be any of {len(found)} functions; name one of: {_listing(found)}")
+        if not self:
+            raise InvalidArtifact("there is no such entry, nor any other (a static function is not exported)")
+        nearest = suggest(entry, map(plain_name, self))
+        hint = f"{nearest} It has" if nearest.endswith("?") else "it has"
+        raise InvalidArtifact(f"there is no such entry; {hint}: {_listing(self)}")
+
+    def shortest_name(self, symbol: str) -> str:
+        name = plain_name(symbol)
+        return name if name not in self and self._meanings.get("".join(name.split())) == {symbol} else symbol
+
+    @lazy
+    def _meanings(self) -> dict[str, set[str]]:
+        """By each spelling without spaces. One that leaves out namespaces starts with "::"."""
+        meanings: dict[str, set[str]] = {}
+        for symbol in self:
+            for spelling in _spellings(symbol) if "_Z" in symbol else ():
+                for start in (0, *(match.start() for match in re.finditer("::", _outside_brackets(spelling)))):
+                    meanings.setdefault(spelling[start:], set()).add(symbol)
+        return meanings
 
 
 def plain_name(symbol: str) -> str:
@@ -91,7 +106,6 @@ def _listing(symbols: Collection[str]) -> str:
     )
 
 
-@lru_cache(maxsize=1 << 16)
 def _spellings(symbol: str) -> tuple[str, ...]:
     name = plain_name(symbol)
     # A template argument is written 4u or 4ul, by its type, where people write 4.
@@ -104,7 +118,7 @@ def _spellings(symbol: str) -> tuple[str, ...]:
     return tuple("".join(each.split()) for each in spellings)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=256)
 def _split(symbol: str) -> tuple[str, list[str] | None]:
     """A function's name and its parameters' types."""
     # nvcc puts a prefix before the symbol of a static kernel.

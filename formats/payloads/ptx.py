@@ -10,6 +10,7 @@ from kerndex.formats.architectures import parse_release, parse_sm
 from kerndex.formats.errors import InvalidArtifact, about
 from kerndex.formats.geometry import Extents
 from kerndex.formats.lazy import lazy
+from kerndex.formats.payloads.mangling import Symbols
 from kerndex.formats.payloads.signatures import (
     INTEGER,
     OPAQUE,
@@ -96,9 +97,12 @@ class Ptx(Payload):
                 self._sections.append(slice(opening.end(), end))
             elif opening[1] == "entry":
                 self._read_entry(opening.end(), end)
-        self.symbols = self._entries.keys()
-        self._externs = {match[2]: ".shared" in match[1] for match in _EXTERN.finditer(text) if match[2]}
-        """Whether each is dynamic shared memory."""
+        self.symbols = Symbols(self._entries)
+        externs = {match[2]: ".shared" in match[1] for match in _EXTERN.finditer(text) if match[2]}
+        self._dynamic_shared = {name for name, is_shared in externs.items() if is_shared}
+        others = {name for name in externs.keys() - self._dynamic_shared if not is_gpu_system_call(name)}
+        # The assembler fails on a function that is called, and makes up a variable. A mere declaration is harmless.
+        self.unresolved = [name for name, times in _mentions(others, text).items() if times > 1]
 
     def signature(self, symbol: str) -> Signature:
         declared = self._entries[symbol].parameters
@@ -114,18 +118,12 @@ class Ptx(Payload):
     def demands(self, symbol: str) -> Demands:
         directives = self._entries[symbol].directives
         block, most, cluster = (_extents(name, directives) for name in ("reqntid", "maxntid", "reqnctapercluster"))
-        shared = {name for name, is_shared in self._externs.items() if is_shared}
         return Demands(
             block,
             math.prod(most) if most else None,
             None if ".blocksareclusters" in directives else cluster,
-            bool(shared and _mentions(shared, self.body(symbol))),
+            bool(_mentions(self._dynamic_shared, self.body(symbol))),
         )
-
-    def unresolved(self) -> list[str]:
-        # The assembler fails on a function that is called, and makes up a variable. A mere declaration is harmless.
-        names = {name for name, is_shared in self._externs.items() if not is_shared and not is_gpu_system_call(name)}
-        return [name for name, times in _mentions(names, self._text).items() if times > 1] if names else []
 
     def parameter_names(self, symbol: str) -> list[str]:
         return [match[2] for match in _PARAMETER.finditer(self._entries[symbol].parameters)]
@@ -173,7 +171,7 @@ def _parameter(text: str, symbol: str) -> Parameter:
     letter, bits = element[1], int(element[2])
     counts = [_integer(count) for count in re.findall(_NUMBER, match[3]) + re.findall(r"\.v(\d)\b", match[1])]
     spelled = element[0] + "".join(f"[{count}]" for count in counts)
-    name = "" if re.fullmatch(rf"{re.escape(symbol)}_param_\d+", match[2]) else match[2]
+    name = "" if match[2].startswith(f"{symbol}_param_") else match[2]
     if not counts and (pointer := re.search(rf"\.ptr\b(?:.*?\.align\s++({_NUMBER}))?", match[1], re.DOTALL)):
         return Parameter(Type(f"{spelled} .ptr", bits // 8, POINTER, alignment=_integer(pointer[1] or "1")), name)
     # nvcc calls every integer and pointer .u; newer LLVM calls everything .b.
@@ -194,8 +192,7 @@ def _integer(text: str) -> int:
 
 
 def _mentions(names: set[str], text: str) -> Counter[str]:
-    present = {name for name in names if name in text} if len(names) < 16 else names
-    return Counter(word[0] for word in re.finditer(r"[\w$%]++", text) if word[0] in present) if present else Counter()
+    return Counter(word[0] for word in re.finditer(r"[\w$%]++", text if names else "") if word[0] in names)
 
 
 def _assemble(section: str) -> bytes:

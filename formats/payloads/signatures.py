@@ -1,10 +1,13 @@
 """The terms in which PTX, cubins, C++ names and debug information all describe an entry."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from kerndex.formats.geometry import Extents
+
+if TYPE_CHECKING:
+    from kerndex.formats.payloads.mangling import Symbols
 
 POINTER, STRUCT = "pointer", "struct"
 INTEGER = "integer"
@@ -62,18 +65,15 @@ class Payload(ABC):
 
     arch: str
     """For a CPU, only the family: nothing tells which instructions an object uses."""
-    symbols: Collection[str]
-    """Of its entries."""
+    symbols: "Symbols"
+    unresolved: list[str]
+    """The symbols that it uses, and that nothing will define when it is loaded."""
     ptx_version: str | None = None
     cuda_version: str | None = None
 
     @abstractmethod
     def signature(self, symbol: str) -> Signature | None:
         """What the code itself tells of an entry's parameters."""
-
-    @abstractmethod
-    def unresolved(self) -> list[str]:
-        """The symbols that it uses, and that nothing will define when it is loaded."""
 
     def prototype(self, symbol: str) -> Signature | None:
         """The entry as its source declares it, from debug information."""
