@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from kerndex.launch.session import Session
     from kerndex.opening import Registry, connect, open
     from kerndex.registry.builder import build
-    from kerndex.registry.triton_kernels import from_triton
+    from kerndex.registry.triton.kernels import from_triton
 
 _HOMES = {
     "Buffer": "launch.buffer",
@@ -48,7 +48,7 @@ _HOMES = {
     "Session": "launch.session",
     "build": "registry.builder",
     "connect": "opening",
-    "from_triton": "registry.triton_kernels",
+    "from_triton": "registry.triton.kernels",
     "open": "opening",
 }
 

@@ -62,7 +62,9 @@ def init(
         "kernels.toml"
     ),
     arch: Annotated[str | None, typer.Option(help="The GPU to compile a .cu file for; by default sm_75.")] = None,
-    flags: Annotated[list[str] | None, typer.Option("--flag", help="For the compiler; repeatable.")] = None,
+    flags: Annotated[
+        list[str] | None, typer.Option("--flag", help="For the compiler, with paths from the manifest; repeatable.")
+    ] = None,
 ) -> None:
     """Draft a manifest for these files. With none, make a small project that builds and runs."""
     from kerndex import starting
@@ -105,6 +107,12 @@ def build(
         f"{output}: {display.count(report.variants, 'variant')}, {display.size(report.size)} "
         f"({report.compiled} compiled, {report.reused} up to date)"
     )
+    if report.unchecked:
+        print(
+            f"the parameters of {display.count(len(report.unchecked), 'variant')}, such as {report.unchecked[0]}, "
+            "are taken on trust; compile the entry with -g to have them checked",
+            file=sys.stderr,
+        )
 
 
 @app.command()
@@ -215,7 +223,7 @@ def run(
     if output:
         running.save(outputs, output)
     else:
-        print("\n".join(f"{name} = {array}" for name, array in outputs.items()))
+        print(running.spell(outputs))
 
 
 @app.command()

@@ -70,7 +70,9 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
             device = verdict["device"] and f"on {verdict['device']}"
             yield f"  {word:<{_LABEL}} {': '.join(filter(None, [device, verdict['reason']]))}"
         record = {**artifact.variant.to_data(), "sha256": artifact.sha256}
-        yield from _fields(record, "entry", "abi", "count", "params", "static", "grid", "block", "cluster", "shared")
+        yield from _fields(
+            record, "entry", "abi", "count", "params", "checked", "static", "grid", "block", "cluster", "shared"
+        )
         yield from _fields(record, "align", "requires", "ptx_version", "cuda_version", "push_constants", "sha256")
 
 

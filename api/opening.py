@@ -24,10 +24,12 @@ class Registry:
         self.find, self.get, self.artifacts = source.find, source.get, source.artifacts
         self.keys, self.verify = source.keys, source.verify
 
-    def choose(self, target: str, version: Version = None, *, device: "Device") -> "KernelCallArtifact":
+    def choose(self, target: str, version: Version = None, *, device: "Device | str") -> "KernelCallArtifact":
         """The variant that a launch on `device` takes. With none, `unavailable` gives the reason against each."""
         from kerndex.formats.choice import none_fits, rank
+        from kerndex.formats.devices import Device
 
+        device = device if isinstance(device, Device) else Device.of(device)
         artifacts = self.artifacts(target, version)
         fitting, rejected = rank(artifacts, device)
         if not fitting:

@@ -33,6 +33,11 @@ def run(kernel: Kernel, words: Sequence[str]) -> dict[str, Any]:
     return {name: array for name, array in outputs.items() if array is not None}
 
 
+def spell(outputs: dict[str, Any]) -> str:
+    with np.printoptions(floatmode="unique"):
+        return "\n".join(f"{name} = {array}" for name, array in outputs.items())
+
+
 def save(outputs: dict[str, Any], path: Path) -> None:
     if path.suffix == ".npy" and len(outputs) != 1:
         raise ArgumentMismatch(f"a .npy file holds one array, but there are {len(outputs)}; name a .npz file")

@@ -11,7 +11,7 @@ CPU_ARCHES = (*X86_LEVELS, "aarch64")
 CUDA_FORMATS = ("cuda_ptx", "cuda_cubin")
 LAUNCHED_FORMATS = ("cpu_object", *CUDA_FORMATS)
 
-_RELEASE = re.compile(r"([0-9]{1,4})\.([0-9]{1,4})")
+_RELEASE = re.compile(r"([0-9]{1,2})\.([0-9]{1,2})")
 _SM = re.compile(r"sm_([1-9][0-9]?)([0-9])([af]?)")
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kerndex.formats.dtypes import DType, Scalar, parse_dtype, parse_scalar_dtype
-from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, suggest
+from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
 from kerndex.formats.expressions import NAME, Expression, parse_expression, split_list
 from kerndex.formats.fields import field
 
@@ -100,8 +100,11 @@ class Condition(NamedTuple):
     def __str__(self) -> str:
         return f"{self.left} {self.comparison} {self.right}"
 
+    def holds(self, values: Mapping[str, int]) -> bool:
+        return _COMPARISONS[self.comparison](self.left.evaluate(values), self.right.evaluate(values))
+
     def check(self, values: Mapping[str, int]) -> None:
-        if not _COMPARISONS[self.comparison](self.left.evaluate(values), self.right.evaluate(values)):
+        if not self.holds(values):
             inputs = ", ".join(f"{name} = {values[name]}" for name in sorted(self.names))
             raise ArgumentMismatch(f"{self} does not hold for {inputs}")
 
@@ -116,7 +119,7 @@ def parse_argument(text: str) -> BufferArg | ScalarArg:
             raise InvalidArtifact("expected a buffer such as 'x: in f32[n]', or a scalar such as 'n: u32'")
         name, access, dtype, axes, optional = match.groups()
         if access not in ACCESSES:
-            raise InvalidArtifact(f"unknown access {access!r}; {suggest(access, ACCESSES)}")
+            raise InvalidArtifact(f"unknown access {access!r}; expected one of: {', '.join(ACCESSES)}")
         shape = None if axes.strip() == "*" else tuple(map(parse_expression, split_list(axes)))
         if shape and len(shape) > MAX_RANK:
             raise InvalidArtifact(f"a buffer has at most {MAX_RANK} axes")

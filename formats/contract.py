@@ -53,6 +53,9 @@ class Contract:
         with about("where"):
             self.where = tuple(map(parse_condition, conditions))
             self.check_names((name for condition in self.where for name in condition.names), also=[UNITS])
+            for condition in self.where:
+                if not condition.names and not condition.holds({}):
+                    raise InvalidArtifact(f"{condition} never holds")
         pairs = field(data, "in_place", list, [])
         with about("in_place"):
             self.in_place = frozenset(map(self._parse_pair, pairs))

@@ -55,7 +55,9 @@ class Device(NamedTuple):
                 "GPU", 10 * sm.major + sm.minor, 1, None if driver is None else parse_release(str(driver))
             )
         except InvalidArtifact:
-            raise ArgumentMismatch(f"driver is {driver!r:.40}, but must be a version of CUDA, such as 12.4") from None
+            raise ArgumentMismatch(
+                f"driver is {driver!r:.40}, but must be the CUDA version that nvidia-smi shows, such as 12.4"
+            ) from None
 
     @property
     def newest_ptx(self) -> Release | None:

@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact
-from kerndex.formats.fields import expect
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
 UNITS = "units"
@@ -73,7 +72,9 @@ class Expression:
 
 
 def parse_expression(source: object) -> Expression:
-    return _parse(str(source) if type(source) is int else expect(source, str))
+    if type(source) not in (int, str):
+        raise InvalidArtifact(f"expected an integer, or an expression as a string, got {source!r:.60}")
+    return _parse(str(source))
 
 
 def stride_name(buffer: str, axis: int) -> str:
@@ -147,7 +148,7 @@ class _Parser:
                 return stride_name(buffer, axis)
             case [left, right] if function in _FUNCTIONS:
                 return self._combine(function, left, right)
-        raise self._error("the functions are ceil_div(a, b), min(a, b), max(a, b) and stride(buffer, axis)")
+        raise self._error("the functions are ceil_div(a, b), min(a, b), max(a, b) and, in params, stride(buffer, axis)")
 
     def _combine(self, symbol: str, left: Node, right: Node) -> Node:
         if symbol in _DIVISIONS and right == 0:

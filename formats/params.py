@@ -127,3 +127,12 @@ def lay_out(params: Sequence[Param]) -> Block:
         sizes.append(size)
         end += gap + size
     return Block("<" + format, offsets, sizes, end)
+
+
+def placed(param: Param, start: int = 0) -> Iterator[tuple[int, Leaf]]:
+    """Each leaf with its offset."""
+    if isinstance(param, list):
+        for offset, member in zip(lay_out(param).offsets, param, strict=True):
+            yield from placed(member, start + offset)
+    else:
+        yield start, param

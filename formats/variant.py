@@ -34,6 +34,8 @@ class Variant:
         if not (0 < len(self.entry.strip()) <= MAX_ENTRY and self.entry.isascii() and self.entry.isprintable()):
             raise InvalidArtifact(f"entry {self.entry!r:.80} is not a symbol's name")
         self.doc = field(data, "doc", str, "")
+        self.checked = field(data, "checked", str, "")
+        """How much of the entry's parameters the build could hold the contract against."""
         self.contract = Contract(data)
         self._read_static(data)
         self._read_rule(data)
@@ -57,6 +59,7 @@ class Variant:
             **self.rule.to_data(),
             "align": dict(sorted(self.align.items())),
             "requires": {"dtypes": self.dtypes, "features": self.features, "subgroup": self.subgroup},
+            "checked": self.checked or None,
             "ptx_version": self.ptx_version and str(self.ptx_version),
             "cuda_version": self.cuda_version and str(self.cuda_version),
             "fingerprint": self.contract.fingerprint,

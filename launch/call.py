@@ -140,7 +140,9 @@ def _slot(variant: Variant, position: int, arg: BufferArg, layout: Layout, given
         layout = layout._replace(strides=tuple(usual if empty or n == 1 else own for n, own, usual in axes))
     if layout.strides == dense:
         size = arrays.size_of(arg.dtype, layout.shape)
-        return Slot(position, arg, layout, given, alignment, layout.place == place, 0, size)
+        # An empty array's address may be null, which would tell the kernel that it was left out.
+        in_place = layout.place == place and not (arg.optional and not size)
+        return Slot(position, arg, layout, given, alignment, in_place, 0, size)
 
     if arg.is_written and _may_repeat(layout, arg.dtype.size):
         raise ArgumentMismatch(f"{arg.name} has elements that share memory, but the kernel writes to it")

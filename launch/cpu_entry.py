@@ -2,32 +2,18 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.errors import LimitExceeded
 from kerndex.formats.geometry import Geometry, Limits
-from kerndex.formats.params import Param
 from kerndex.formats.variant import Variant
 from kerndex.launch.backend import Frozen, Launcher, Stream
 from kerndex.launch.cpu_grid import GridRunner
+from kerndex.launch.cpu_prototype import Prototype
 from kerndex.launch.frames import make_frame
-
-_C_TYPES: dict[str, Any] = {
-    "?": ctypes.c_bool,
-    "b": ctypes.c_int8,
-    "h": ctypes.c_int16,
-    "i": ctypes.c_int32,
-    "q": ctypes.c_int64,
-    "B": ctypes.c_uint8,
-    "H": ctypes.c_uint16,
-    "I": ctypes.c_uint32,
-    "Q": ctypes.c_void_p,  # The same register as a u64, and quicker to convert.
-    "f": ctypes.c_float,
-    "d": ctypes.c_double,
-}
 
 
 class _Launcher(NamedTuple):
@@ -40,10 +26,9 @@ class CpuEntry:
 
     def __init__(self, library: object, address: int, variant: Variant, units: int) -> None:
         self._library, self._variant, self._units = library, variant, units
-        self._types = [_c_type(param) for param in variant.params]
-        self._has_structs = any(isinstance(param, list) for param in variant.params)
+        self._prototype = Prototype(variant.params)
         extra = [ctypes.c_void_p] if variant.abi == "grid" else []
-        self._typed = ctypes.CFUNCTYPE(None, *self._types, *extra)(address)
+        self._typed = ctypes.CFUNCTYPE(None, *self._prototype.types, *extra)(address)
         self._untyped = ctypes.CFUNCTYPE(None)(address)
         """Takes values that are converted already, at a third of the cost."""
         self._untyped.argtypes = None  # type: ignore[assignment]
@@ -52,19 +37,19 @@ class CpuEntry:
         if self._variant.abi == "params":
             return _Launcher(self._with_params, self._freeze_params)
         if self._variant.abi == "plain":
-            return _Launcher(self._with_structs if self._has_structs else self._typed, self._freeze_plain)
+            return _Launcher(self._with_structs if self._prototype.has_structs else self._typed, self._freeze_plain)
         if (blocks := math.prod(geometry.grid)) >= 2**64:
             raise LimitExceeded(f"the grid has {blocks} blocks, but the CPU allows {2**64 - 1}")
         run = GridRunner(geometry, self._units).run
         typed, untyped = self._typed, self._untyped
 
         def launch(*operands: Any) -> None:
-            run(typed, self._structured(operands) if self._has_structs else operands)
+            run(typed, self._prototype.gather(operands) if self._prototype.has_structs else operands)
 
         return _Launcher(launch, lambda operands: Frozen(run, (untyped, self._converted(operands))))
 
     def _with_structs(self, *operands: Any) -> None:
-        self._typed(*self._structured(operands))
+        self._typed(*self._prototype.gather(operands))
 
     def _with_params(self, *operands: Any) -> None:
         self._freeze_params(operands).start()
@@ -80,24 +65,5 @@ class CpuEntry:
         return Frozen(launch)
 
     def _converted(self, operands: Sequence[Any]) -> list[Any]:
-        values = zip(self._types, self._structured(operands), strict=True)
+        values = zip(self._prototype.types, self._prototype.gather(operands), strict=True)
         return [kind.from_param(value) for kind, value in values]
-
-    def _structured(self, operands: Sequence[Any]) -> list[Any]:
-        """One value for each parameter: the leaves of a struct are gathered into it."""
-        rest = iter(operands)
-        return [
-            kind(*_nested(param, rest)) if isinstance(param, list) else next(rest)
-            for kind, param in zip(self._types, self._variant.params, strict=True)
-        ]
-
-
-def _c_type(param: Param) -> Any:
-    if not isinstance(param, list):
-        return _C_TYPES[param.dtype.code]
-    fields = [(f"field{index}", _c_type(member)) for index, member in enumerate(param)]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
-
-
-def _nested(param: Param, operands: Iterator[Any]) -> Any:
-    return tuple([_nested(member, operands) for member in param]) if isinstance(param, list) else next(operands)

@@ -71,7 +71,7 @@ class _LocalPlan(Plan):
         for slot in copied:
             blocks.append(block := pool.take(slot.size))
             addresses[slot.position] = block.address
-            if slot.arg.is_read:
+            if slot.arg.is_read and slot.size:
                 backend.upload(block.address, arrays.as_host(values[slot.position]), stream)
             elif slot.arg.access == "out":
                 # An element that the kernel fails to write must not show what the block held before.
@@ -91,7 +91,7 @@ class _LocalPlan(Plan):
         # Wait first: if the kernel fails, the caller's arrays stay as they were.
         backend.synchronize(stream)
         for slot in copied:
-            if slot.arg.is_written:
+            if slot.arg.is_written and slot.size:
                 backend.download(arrays.as_host(values[slot.position]), addresses[slot.position], stream)
         for block in blocks:
             block.release(busy=False)

@@ -30,6 +30,8 @@ class BuildReport(NamedTuple):
     compiled: int
     reused: int
     size: int
+    unchecked: list[str]
+    """The variants whose payloads tell nothing of their parameters."""
 
 
 def build(
@@ -45,6 +47,9 @@ def build(
     With `formats`, only the builds of those formats are made.
     """
     output, progress, inspector = Path(output), progress or Progress(), Inspector()
+    if jobs is not None and jobs < 1:
+        raise ArgumentMismatch(f"jobs is {jobs}, but must be at least 1")
+    formats = [formats] if isinstance(formats, str) else formats
     is_one = isinstance(kernels, str | bytes | Mapping) or not isinstance(kernels, Iterable)
     given: list[Any] = [kernels] if is_one else [*kernels]  # type: ignore[misc]
     manifests = [Path(each) for each in given if isinstance(each, str | os.PathLike)]
@@ -71,7 +76,8 @@ def build(
         progress.step()
     write_registry(output, _items(sorted(checked, key=lambda step: order(step.variant)), progress))
     reused = [compiled[command].reused for command in describing]
-    return BuildReport(len(steps), reused.count(False), reused.count(True), output.stat().st_size)
+    unchecked = [str(step.variant) for step in checked if step.variant.checked == "nothing"]
+    return BuildReport(len(steps), reused.count(False), reused.count(True), output.stat().st_size, unchecked)
 
 
 def _recipes(given: list[Any], manifests: list[Path], formats: set[str]) -> list[Recipe]:

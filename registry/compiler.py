@@ -71,6 +71,7 @@ class Compiler:
         result = subprocess.run(words, cwd=command.folder, stdin=subprocess.DEVNULL, capture_output=True)
         messages = result.stderr.decode(errors="replace").rstrip()
         if result.returncode or not made.exists():
+            messages = messages or "It made nothing, and did not say why. Has the file the suffix of its language?"
             raise InvalidArtifact(f"{command.source} did not compile:\n$ {shlex.join(command.words)}\n{messages}")
 
         needed, possible = _inputs(command, os.fsdecode(result.stdout))

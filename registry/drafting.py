@@ -42,8 +42,9 @@ def draft(files: Sequence[Path], folder: Path, arch: str | None = None, flags: t
     if not kernels:
         others = f"; {', '.join(skipped[:10])} cannot be one" if skipped else ""
         raise InvalidArtifact(f"{', '.join(map(str, files))}: no entry was found. One is void and not static{others}")
+    left_out = [f"# Left out, as not void or not of a known prototype: {_toml(skipped[:20])}\n"] if skipped else []
     return "\n".join(
-        ["# A draft. Check each line that is marked, since only you know it.\n", *map(str, kernels.values())]
+        ["# A draft. Check each line that is marked, since only you know it.\n", *left_out, *map(str, kernels.values())]
     )
 
 
@@ -168,6 +169,8 @@ class _Kernel:
             name += "_"
         if type.size == 8 and (type.kind == POINTER or use.is_pointer):
             self._args[name] = self._buffer(name, type.target, use)
+            if type.target and type.target.kind not in (*DTYPES, POINTER, STRUCT, OPAQUE):
+                return f"ptr: {name}"
         elif type.kind in DTYPES and DTYPES[type.kind].code:
             self._args[name] = type.kind
         else:

@@ -68,6 +68,8 @@ def _prebuilt(recipe: Recipe, inspector: Inspector) -> Step:
         with about(recipe.name):
             check_magic(format, read_all(content, MAGIC_SIZE))
         return Step(recipe, variant, content)
+    if Path(recipe.name).suffix in (".cu", *toolchain.CPU_SUFFIXES):
+        raise InvalidArtifact(f"file {recipe.name} is not built yet; name it as source")
     if format == "cpu_object" and recipe.arch is None:
         raise InvalidArtifact(f"{recipe.name} needs an arch: an object does not say which instructions it uses")
     with about(recipe.name):

@@ -74,8 +74,9 @@ def cpu_command(folder: Path, source: str, arch: str, flags: tuple[str, ...], is
         "-Wl,-Bsymbolic",
         "-Wl,--no-undefined",
     ]
+    runtime = ["-lstdc++"] * any(flag.endswith(CXX_SUFFIXES) for flag in flags)
     # Libraries among the flags must follow the code that uses them.
-    return Command(folder, source, (*words, _operand(source), *flags, "-lm"))
+    return Command(folder, source, (*words, _operand(source), *flags, *runtime, "-lm"))
 
 
 def describing(command: Command) -> Command:
@@ -84,7 +85,8 @@ def describing(command: Command) -> Command:
     if words[1] in ("-ptx", "-cubin"):
         return command._replace(words=(words[0], "-ptx", *words[2:], "-G", "-w"))
     # Optimised as before, since intrinsics that need constants may not compile otherwise.
-    return command._replace(words=(*words, "-g", "-fno-lto", "-w"))
+    whole_classes = ["-fstandalone-debug"] * ("clang" in os.path.basename(os.path.realpath(words[0])))
+    return command._replace(words=(*words, "-g", *whole_classes, "-fno-lto", "-w"))
 
 
 def without_arch(command: Command) -> Command:

@@ -72,6 +72,7 @@ PROBES = [
     probe("area", ["x: in u8[m, n, 0]", "y: zeroed u32[1]"], "count_up", params=["y", "u32: m * n"]),
     probe("area_exact", ["x: in u8[m, n, 0]", "y: out u64[1]"], "store", params=["y", "u64: m * n"]),
     probe("where", ["x: in u8[*]", "y: out u64[1]"], "store", params=["y", "ptr: x"]),
+    probe("is_given", ["x: in f32[n]?", "y: out u64[1]"], "store", params=["y", "ptr: x"]),
     probe("crash", ["y: inout i32[1]", "where: u64"]),
     probe("spin", ["y: inout i32[1]", "turns: u64"]),
     probe(

@@ -233,8 +233,8 @@ def test_cuda_headers_are_followed(project):
         ({"source": "k.c", "file": "k.c"}, {}, "invalid_artifact", ["either source"]),
         ({"source": "k.c", "arch": [HOST_FAMILY] * 2}, {}, "duplicate_artifact", ["given twice"]),
         ({"source": "gone.c"}, {}, "not_found", ["gone.c", "No such file"]),
-        ({"file": "k.c", "arch": HOST_FAMILY}, {}, "invalid_artifact", ["k.c", "ELF"]),
-        ({"format": "cuda_ptx", "file": "k.c"}, {}, "invalid_artifact", ["not PTX"]),
+        ({"file": "k.c", "arch": HOST_FAMILY}, {}, "invalid_artifact", ["k.c", "name it as source"]),
+        ({"format": "cuda_ptx", "file": "the value.h"}, {}, "invalid_artifact", ["not PTX"]),
         ({"format": "cuda_cubin", "source": "k.c"}, {}, "invalid_artifact", ["needs an arch"]),
         (
             {"source": "k.c"},

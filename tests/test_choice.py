@@ -86,6 +86,7 @@ def test_a_cubin_runs_on_its_own_generation_and_ptx_on_the_later_ones(tmp_path):
 def test_specific_and_family_targets_run_only_where_they_may(tmp_path):
     registry = built(tmp_path, *({"payload": ptx(version="8.8", arch=each.split()[1])} for each in PTX))
     assert [chosen(registry, arch) for arch in ("sm_90", "sm_103", "sm_120")] == [PTX[1], PTX[2], PTX[0]]
+    assert registry.choose("k.v1", device="sm_90").arch == "sm_90a"
 
 
 def test_a_cpu_gets_no_instructions_that_it_lacks():
@@ -123,7 +124,7 @@ def test_a_dtype_that_is_only_stored_needs_nothing_of_the_device():
 
 @pytest.mark.parametrize(
     ("arch", "driver", "phrase"),
-    [("8.6", None, "such as sm_86"), ("sm_86", "580", "such as 12.4"), ("aarch64", "12.4", "is a CPU")],
+    [("8.6", None, "such as sm_86"), ("sm_86", "550.54", "such as 12.4"), ("aarch64", "12.4", "is a CPU")],
 )
 def test_a_device_that_cannot_be_is_refused(arch, driver, phrase):
     with refused("argument_mismatch", phrase):

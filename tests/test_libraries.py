@@ -91,3 +91,9 @@ def test_an_output_that_overlaps_or_lies_elsewhere_is_refused(registry, server, 
             registry.kernel("test.scale", backend="cpu")(x, a=1)
         with kerndex.connect(server.url, backend="cuda") as remote, refused("argument_mismatch", "x is on cuda:0"):
             remote.kernel("test.scale")(x, a=1)
+
+
+def test_an_empty_optional_array_is_not_taken_for_an_omitted_one(registry, library):
+    is_given = registry.kernel("test.is_given", backend=library.backend)
+    empty = library.make(BYTES, DTYPES["f32"]).reshape(-1)[:0] * 1
+    assert (is_given(empty)[0].item() != 0, is_given()[0]) == (True, 0)

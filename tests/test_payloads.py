@@ -10,6 +10,8 @@ from kerndex.registry.toolchain import HOST_FAMILY
 
 SAXPY = ["x: in f32[n]", "y: inout f32[n]", "n: u32", "a: f32"]
 FOUR = ".param .u64 x, .param .u64 y, .param .u32 n, .param .f32 a"
+HELPERS = """.extern .shared .b8 s[]; .func outer(); .weak .func (.param .b32 r) inner(.param .b32 a) { mov.u32 %r, s; }
+.func outer() { call outer; call (r), inner, (a); }"""
 CUDA = """
 struct Span { const float* data; char skip; };
 extern "C" __global__ void other(double d, Span span, bool b) { printf("\\" // /* .entry fake( {"); }
@@ -124,6 +126,7 @@ def test_what_numba_writes(tmp_path, monkeypatch, lineinfo):
         (ptx(before=".extern .shared .align 4 .b8 s[];", body="mov.u32 %r, s;"), {}, ["dynamic shared memory"]),
         (ptx(before=".extern .func (.param .b32 r) _Z1ff(.param .b32 a);", body="call _Z1ff;"), {}, ["uses f(float)"]),
         (ptx(before=".extern .global .align 4 .u32 table[4];", body="ld.u32 %r, [table];"), {}, ["uses table"]),
+        (ptx(before=HELPERS, body="call outer;"), {}, ["dynamic shared memory"]),
         (ptx(version="7.0", arch="sm_90"), {}, [".version is 7.0, but .target sm_90 needs PTX 7.8"]),
         (ptx(version="8.7", arch="sm_100f"), {}, ["needs PTX 8.8"]),
         (ptx().replace(b"size 64", b"size 32"), {}, [".address_size is 32"]),
@@ -160,6 +163,7 @@ def test_ptx_that_disagrees_fails_the_build(tmp_path, payload, fields, phrases):
         (ptx(before=".extern .shared .b8 s[];", body="mov.u32 %r, s;"), {"shared": 0}),
         (ptx(arch="sm_75, debug") + b".section .debug_macinfo { }\0", {}),
         (ptx().rstrip(), {}),
+        (ptx(before=HELPERS), {}),
     ],
 )
 def test_ptx_that_agrees_is_stored_as_it_is(tmp_path, payload, fields):

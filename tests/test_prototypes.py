@@ -1,11 +1,13 @@
 """A contract is held against the C, C++ or CUDA prototype, as the compiler understood it."""
 
 import subprocess
+from itertools import product
 
 import numpy as np
 import pytest
-from support import built, floats, needs_clang, needs_nvcc, refused
+from support import built, cli, floats, needs_clang, needs_nvcc, refused, write_manifest
 
+import kerndex
 from kerndex.registry.toolchain import HOST_FAMILY
 
 HEAD = """
@@ -15,6 +17,7 @@ HEAD = """
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #define K extern "C" __global__
 #elif defined __cplusplus
 #define K extern "C"
@@ -27,6 +30,7 @@ typedef struct { uint8_t tag; Pair pair[1]; const float* data; } Nested;
 typedef struct Node { struct Node* next; float value; } Node;
 typedef union { float f; int i; } Either;
 enum Mode { OFF, ON };
+struct Unknown;
 """
 SAXPY = ["x: in f32[n]", "y: inout f32[n]", "n: u32", "a: f32"]
 NESTED = {"args": SAXPY[:1] + SAXPY[3:]}
@@ -36,7 +40,7 @@ CASES = [
     ("const float* x, float* y, uint32_t n, float a", {}, None),
     ("float x[], float* __restrict__ y, const unsigned n, volatile float a", {}, None),
     ("const void* x, char* y, uint32_t n, float a", {}, None),
-    ("const Pair* x, Node* y, enum Mode n, Either a", {}, None),
+    ("const Pair* x, Node* y, enum Mode n, float a", {}, None),
     ("const float (*x)[4], float* const y, uint32_t count, float alpha", {}, None),
     ("const float* x, float* y, uint32_t n, double a", {}, "parameter 4 is double a, but the contract passes a: f32"),
     ("const float* x, float* y, uint32_t n, real a", {}, "parameter 4 is real a"),
@@ -61,6 +65,11 @@ CASES = [
     ("float* y, float* x, uint32_t n, float a", {"params": ["x", "y", "n", "a"]}, None),
     ("uint32_t m, uint32_t n, uint32_t k", {"args": ["m: u32", "k: u32", "n: u32"]}, "called n, but would get k"),
     ("uint16_t* h, uint8_t* q, bool* b", {"args": ["h: out bf16[1]", "q: out f8e5m2[1]", "b: out bool[1]"]}, None),
+    ("uint32_t M, uint32_t N", {"args": ["n: u32", "m: u32"]}, "called M, but would get n"),
+    ("uint32_t N, uint32_t n", {"args": ["N: u32", "n: u32"]}, None),
+    ("struct Unknown* x", {"args": ["x: in u8[1]"]}, None),
+    ("struct Unknown* x", {"args": ["x: in f32[1]"]}, "parameter 1"),
+    ("const Either* x", {"args": ["x: in f32[1]"]}, None),
     ("int8_t* x", {"args": ["x: in u8[1]"]}, "parameter 1"),
     ("int* x", {"args": ["x: in u32[1]"]}, "parameter 1"),
     ("bool on", {"args": ["on: u8"]}, "parameter 1 is"),
@@ -83,6 +92,7 @@ CUDA_CASES = [
         None,
     ),
     ("const __half2* x, __half a", {"args": ["x: in f16[2]", "a: u16"]}, None),
+    ("const __nv_fp8x4_e4m3* x, Either a", {"args": ["x: in f8e4m3[4]", "a: f32"]}, None),
     ("const __half* x", {"args": ["x: in bf16[1]"]}, "parameter 1 is const __half* x"),
     ("const __half* x", {"args": ["x: in f32[1]"]}, "parameter 1"),
     ("const float4* x", {"args": ["x: in f64[4]"]}, "parameter 1"),
@@ -133,12 +143,100 @@ def test_a_prototype_agrees_or_both_sides_are_named(tmp_path, monkeypatch, name,
         ("void k(float* y) {}", {"flags": ["-s", "-g0", "-flto", "-Wl,--strip-all"]}, "float* y"),
         ("void k(float* y) { *y = 1; } void twin(float* y) { k(y); }", {}, "float* y"),
         ("void k(y) float* y; {}", {}, "float* y"),
+        ("void k(y, a) int* y; float a; {}", {"static": ["a: f32 = 1"]}, "double a"),
         ('void other(float* y) {} void k(float* y) __attribute__((alias("other")));', {}, "float* y"),
     ],
 )
 def test_what_else_a_c_entry_can_get_wrong(tmp_path, text, build, phrase):
     with refused("invalid_artifact", phrase):
         built(tmp_path, source(tmp_path, text, **build))
+
+
+@pytest.mark.parametrize("compiler", ["c++", pytest.param("clang++", marks=needs_clang)])
+def test_a_type_that_a_cpu_passes_in_a_way_of_its_own_is_refused(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    pair = ["a", "a"]
+    kinds = [
+        ("struct T { float a, b; ~T() {} }", pair, "own destructor"),
+        ("struct T { float a, b; T(const T& t) : a(t.a), b(t.b) {} }", pair, "own destructor"),
+        ("struct U { float a; U(U&&); }; struct T { U u[2]; }", pair, "own destructor"),
+        ("struct alignas(16) T { float a, b, c, d; }", pair * 2, "aligned to more than 8"),
+        ("typedef float T __attribute__((vector_size(16)))", pair * 2, "a vector type"),
+        ("union T { float a; int b; }", ["a"], "a union or a bit field"),
+        ("struct T { int a : 16, b : 16; }", ["a"], "a union or a bit field"),
+        ("struct T { float a, b; T() : a(0), b(0) {} T(const T&) = default; ~T() = default; }", pair, None),
+        ("struct T { float a, b, c, d; union { float e; int f; }; }", [*pair, *pair, "a"], None),
+    ]
+    text = "".join(
+        f"namespace n{i} {{ {kind[0]}; void k(int* y, T t) {{ *y = *(float*)&t; }} }}\n" for i, kind in enumerate(kinds)
+    )
+    build = source(tmp_path, text, "k.cpp")
+    for number, (_, members, phrase) in enumerate(kinds):
+        fields = {"args": ["y: out i32[1]", "a: f32"], "params": ["y", members]}
+        if phrase:
+            with refused("invalid_artifact", phrase, "cannot be passed by value"):
+                built(tmp_path, {**build, "entry": f"n{number}::k"}, **fields)
+        else:
+            assert (
+                built(tmp_path, {**build, "entry": f"n{number}::k"}, **fields).kernel("k", backend="cpu")(a=7)[0] == 7
+            )
+
+
+@pytest.mark.parametrize("compiler", ["c++", pytest.param("clang++", marks=needs_clang)])
+def test_a_class_that_is_only_pointed_at_is_known_or_else_refused(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    text = "struct V { float x; V() : x(0) {} }; void k(V* y) { y->x = 1; }"
+    build = source(tmp_path, text + "template <class T> struct P { T a[4]; }; void p(P<float>* y) {}", "k.cpp")
+    assert built(tmp_path, build, args=["y: out f32[1]"]).kernel("k", backend="cpu")()[0] == 1
+    for entry in ("k", "p"):
+        with refused("invalid_artifact", "parameter 1"):
+            built(tmp_path, {**build, "entry": entry}, args=["y: out f64[4]"])
+
+
+def test_small_structs_arrive_whichever_registers_are_left(tmp_path):
+    shapes = [
+        ["i64", "f64"],
+        ["f64", "i64"],
+        ["i32", "f32", "f32"],
+        ["i8", "f64"],
+        ["i64", "i64"],
+        ["f32", "f32", "f64"],
+    ]
+    names = {"i8": "signed char", "i32": "int", "i64": "long", "f32": "float", "f64": "double"}
+    text, kernels = "", []
+    for number, (shape, integers, reals) in enumerate(product(shapes, range(7), (0, 1, 7, 8))):
+        before = ["i64"] * integers + ["f64"] * reals
+        reads = [*(f"p{i}" for i in range(len(before))), *(f"s.m{i}" for i in range(len(shape))), "after"]
+        text += (
+            f"typedef struct {{ {''.join(f'{names[kind]} m{i};' for i, kind in enumerate(shape))} }} S{number};"
+            f"void k{number}(double* y, {''.join(f'{names[kind]} p{i},' for i, kind in enumerate(before))}"
+            f" S{number} s, double after) {{ {''.join(f'*y++ = {read};' for read in reads)} }}\n"
+        )
+        values = [f"{kind}: {value}" for value, kind in enumerate([*before, *shape, "f64"], 1)]
+        params = ["y", *values[: len(before)], values[len(before) : -1], values[-1]]
+        fields = {"target": f"k{number}", "version": 1, "args": [f"y: out f64[{len(values)}]"], "params": params}
+        kernels.append({**fields, "build": [source(tmp_path, "", entry=f"k{number}")]})
+    source(tmp_path, text)
+    kerndex.build(kernels, tmp_path / "k.kdx")
+    here = kerndex.open(tmp_path / "k.kdx").on("cpu")
+    for each in kernels:
+        kernel = here.kernel(each["target"])
+        for y in (kernel(), kernel.bind()()):
+            assert y.tolist() == list(range(1, len(y) + 1)), each["params"]
+
+
+def test_a_c_source_may_bring_cxx_helpers(tmp_path):
+    (tmp_path / "b.cpp").write_text('extern "C" int* fresh() { return new int(5); }')
+    build = source(tmp_path, "int* fresh(void); void k(int* y) { *y = *fresh(); }", flags=[tmp_path / "b.cpp"])
+    assert built(tmp_path, build).kernel("k", backend="cpu")()[0] == 5
+
+
+@pytest.mark.skipif(HOST_FAMILY != "x86-64", reason="the vectors are Intel's")
+def test_an_integer_vector_holds_integers_of_any_width(tmp_path):
+    build = source(tmp_path, "#include <emmintrin.h>\nvoid k(__m128i* y) {}")
+    assert built(tmp_path, build).find("k").record["checked"] == "types"
+    with refused("invalid_artifact", "__m128i* y"):
+        built(tmp_path, build, args=["y: out f32[4]"])
 
 
 @pytest.mark.skipif(HOST_FAMILY != "x86-64", reason="the clones are for x86-64")
@@ -232,3 +330,6 @@ def test_a_prebuilt_file_is_checked_if_it_has_debug_information(tmp_path, option
     subprocess.run(["cc", "-fPIC", option, "-g1", "k.c", "-o", "k.bin"], cwd=tmp_path, check=True)
     kernel = built(tmp_path, build, args=["y: out f32[1]", "a: f64"]).kernel("k", backend="cpu")
     np.testing.assert_array_equal(kernel(a=2), floats(2))
+    assert kernel.variant.checked == "nothing"
+    fields = {"target": "k", "version": 1, "args": [], "build": [{**build, "entry": "k", "file": "k.bin"}]}
+    assert "k.v1 cpu_object" in cli("build", write_manifest(tmp_path / "k.toml", [fields]), cwd=tmp_path).stderr

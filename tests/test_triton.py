@@ -20,9 +20,12 @@ SAXPY = {
 SOFTMAX = {
     "args": ["x: in f32[m, n]", "y: out f32[m, n]", "negate: bool"],
     "grid": ["m"],
-    "params": {"row_step": "stride(x, 0)"},
+    "params": {"row_step": "i64: stride(x, 0)", "y_step": "stride(y, 0)"},
     "where": ["n <= BLOCK"],
 }
+SHIFT = {"args": ["x: in f32[m, n]", "y: out f32[m, n]"], "grid": ["m"], "where": ["n <= BLOCK"]}
+SHIFT["params"] = {"step": "stride(x, 0)", "by": 0.5}
+TOTAL = {"args": ["x: in f32[n]", "y: zeroed f32[1]"], "grid": ["ceil_div(n, BLOCK)"]}
 MATMUL = {
     "args": ["a: in f16[m, k]", "b: in f16[k, n]", "c: out f32[m, n]"],
     "grid": ["ceil_div(m, TILE)", "ceil_div(n, TILE)"],
@@ -96,8 +99,33 @@ def test_what_triton_assumed_the_contract_demands(build):
     record = build(compiled, **MATMUL).find("k", 1, "cuda").record
     assert record["align"] == {"a": 16, "c": 16}
     assert record["where"] == ["m % 16 == 0", "k % 16 == 0"]
-    assert record["params"][3:8] == ["i32: m", "i32: n", "i32: k", "i32: k", "i32: stride(b, 0)"]
+    assert record["params"][3:8] == ["i32: m", "i32: n", "i32: k", "i32: k", "i32: n"]
     assert record["shared"] == compiled.metadata.shared > 0
+
+
+def test_a_stride_is_passed_only_if_no_other_buffer_could_be_sharing_it(build):
+    shared = build(kernels.shift_rows, **SHIFT, arch="sm_80").find("k", 1, "cuda").record
+    assert (shared["params"][2], shared["static"]) == ("i32: n", ["by: f32 = 0.5"])
+    own = build(kernels.softmax, **SOFTMAX, arch="sm_80", constants={"BLOCK": np.int64(64), "bias": None})
+    assert own.find("k", 1, "cuda").record["params"][2:4] == ["i64: stride(x, 0)", "i32: stride(y, 0)"]
+
+
+def test_a_matmul_can_be_told_enough_to_copy_whole_vectors(build):
+    fields = {
+        "params": {"a_row": "k", "a_column": 1, "b_row": "n", "b_column": 1},
+        "align": {"a": 16, "b": 16},
+        "where": ["n % 16 == 0", "k % 16 == 0"],
+    }
+    artifact = build(kernels.matmul, **MATMUL | fields, arch="sm_80", constants={"TILE": 64, "DEPTH": 32}).find(
+        "k", 1, "cuda"
+    )
+    assert (b"cp.async" in bytes(artifact.payload), artifact.record["where"]) == (True, fields["where"])
+
+
+def test_a_transposed_sample_is_refused(build):
+    kinds = "*fp16 *fp16 *fp32 i32 i32 i32 i32 constexpr constexpr i32 constexpr constexpr"
+    with refused("invalid_artifact", "stride(b, 0) was 1, so the sample was transposed"):
+        build(specialised(kernels.matmul, kinds, {"a_column": 1, "b_row": 1, "TILE": 64, "DEPTH": 32}), **MATMUL)
 
 
 def test_constexprs_may_stand_in_shapes(build):
@@ -152,6 +180,11 @@ def test_a_contract_that_differs_from_the_compiled_kernel_is_refused(build, chan
         ("saxpy", {**SAXPY, "params": {}}, "x_ptr"),
         ("saxpy", {**SAXPY, "constants": {"a": 2.0}}, "it is compiled in as 2.0"),
         ("softmax", SOFTMAX, "BLOCK is a constexpr, and needs a value"),
+        ("saxpy", {**SAXPY, "args": ["x: in f32[n]", "y: in f32[n]", "a: f32"]}, "y: in f32[n], but the kernel writes"),
+        ("total", {**TOTAL, "args": ["x: in f32[n]", "y: out f32[1]"]}, "make it zeroed or inout"),
+        ("saxpy", {**SAXPY, "arch": 90}, "such as sm_80"),
+        ("saxpy", {**SAXPY, "options": {"num_warps": 64}}, "64 warps"),
+        ("saxpy", {**SAXPY, "params": ["x"]}, "expected a dict"),
         ("tuned_saxpy", SAXPY, "pass what a launch returned"),
         ("described", {"args": ["x: inout f32[n, 16]"], "grid": [1]}, "global scratch memory"),
     ],
@@ -187,6 +220,17 @@ def test_rows_may_be_strided_and_a_constexpr_bounds_them(build, torch):
         torch.testing.assert_close(softmax(x[:, 3:1000], negate=negate), (1 - 2 * negate) * x[:, 3:1000].softmax(1))
     with refused("argument_mismatch", "n <= 1024 does not hold"):
         softmax(x, negate=False)
+
+
+@needs_gpu
+def test_fixed_values_shared_strides_and_atomics(build, registry, torch):
+    arch, x = registry.on("cuda").device.arch, torch.arange(200.0, device="cuda").reshape(5, 40)
+    shift = build(kernels.shift_rows, **SHIFT, arch=arch).kernel("k", backend="cuda")
+    assert torch.equal(shift(x), x + 0.5)
+    with refused("argument_mismatch", "x is not contiguous"):
+        shift(x[:, :3])
+    total = build(kernels.total, **TOTAL, arch=arch).kernel("k", backend="cuda")
+    assert total(x.reshape(-1), torch.ones(1, device="cuda")).item() == 19_900
 
 
 @needs_gpu

@@ -49,7 +49,7 @@ def geometry(scalars, **fields):
         ({"args": ["x: in f32[2 * k]"]}, "k is neither"),
         ({"args": ["x: in f32[-1]"]}, "negative"),
         ({"args": ["x: f32[n]"]}, "expected a buffer"),
-        ({"args": ["x: input f32[n]"]}, "did you mean 'inout'"),
+        ({"args": ["x: input f32[n]"]}, "one of: in, inout"),
         ({"args": ["x: in f33[n]"]}, "unknown type 'f33'"),
         ({"args": ["a: f16"]}, "a scalar cannot be f16"),
         ({"args": [f"a{i}: u8" for i in range(129)]}, "the limit is 128"),

@@ -43,9 +43,15 @@ def agree(variant: Variant, fields: Mapping[str, Any], payload: Payload, source:
         symbol = payload.symbols.resolve(variant.entry)
         views = [each for each in (source, payload) if each and symbol in each.symbols]
         fitting = Fitting(variant, "params" in fields)
-        for signature in signatures(symbol, views):
+        told = list(signatures(symbol, views))
+        for signature in told:
             fitting.check(signature)
-        learnt = {"entry": symbol, "params": fitting.params, "align": fitting.align}
+        learnt = {
+            "entry": symbol,
+            "params": fitting.params,
+            "align": fitting.align,
+            "checked": told[0].depth if told else "nothing",
+        }
         # A cubin does not show this one. The others may differ by architecture, so only the payload's count.
         is_dynamic = any(view.demands(symbol).uses_dynamic_shared for view in views)
         learnt |= _meet(payload.demands(symbol)._replace(uses_dynamic_shared=is_dynamic), variant, fields)

@@ -1,6 +1,7 @@
 """Prototypes as the compiler understood them, after macros and typedefs, from its DWARF."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from io import BytesIO
@@ -15,13 +16,15 @@ from kerndex.formats.params import MAX_BYTES
 from kerndex.formats.payloads.mangling import KNOWN_TYPES
 from kerndex.formats.payloads.signatures import OPAQUE, POINTER, STRUCT, Parameter, Signature, Type
 
-# C89, C, C++, C99, C++03, C++11, C11, C++14, C++17, C++20, C17. Other languages' parameters need not be the ABI's.
-_C_LANGUAGES = {0x01, 0x02, 0x04, 0x0C, 0x19, 0x1A, 0x1D, 0x21, 0x2A, 0x2B, 0x2C}
+# The editions of each, by DW_AT_language. Other languages' parameters need not be the ABI's.
+_C, _CXX = {0x01, 0x02, 0x0C, 0x1D, 0x2C}, {0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B}
 _BOOLEAN, _COMPLEX = 2, 3
 _LETTERS = {4: "f", 5: "i", 6: "i", 7: "u", 8: "u"}
 """By DW_AT_encoding."""
 _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
-_RECORDS = ("DW_TAG_structure_type", "DW_TAG_class_type")
+_RECORDS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
+_STORED = ("DW_TAG_member", "DW_TAG_inheritance")
+_BY_REFERENCE, _NOT_TRIVIAL = 4, "a class with its own destructor, copy constructor or virtual functions"
 _LIBRARY_NAMESPACES = ("std", "__gnu_cxx", "cuda")
 _VOID = Type("void", 0, OPAQUE)
 
@@ -33,7 +36,7 @@ class Prototypes:
         self._functions: dict[str, Die] = {}
         for unit in dwarf.iter_CUs():
             top = unit.get_top_DIE()
-            if _value(top, "language") not in _C_LANGUAGES:
+            if _value(top, "language") not in _C | _CXX:
                 continue
             # With line tables only (-g1), functions are listed too, but as if they had no parameters.
             if is_described or any(die.tag == "DW_TAG_base_type" for die in top.iter_children()):
@@ -62,9 +65,12 @@ class Prototypes:
             parameters = [
                 Parameter(_type_of(die), _text(die, "name")) for die in children if die.tag == "DW_TAG_formal_parameter"
             ]
+            if _value(function.cu.get_top_DIE(), "language") in _C and not _value(function, "prototyped"):
+                # Defined the old way, it gets each float as a double.
+                parameters = [p._replace(type=KNOWN_TYPES["double"]) if p.type.kind == "f32" else p for p in parameters]
             is_variadic = any(die.tag == "DW_TAG_unspecified_parameters" for die in children)
             result = _type_of(function)
-        return Signature(tuple(parameters), "void" if result[1:3] == _VOID[1:3] else result.text, is_variadic)
+        return Signature(tuple(parameters), "void" if result[1:3] == _VOID[1:3] else result.text, is_variadic, "types")
 
     def _gather(self, scope: Die) -> None:
         for die in scope.iter_children():
@@ -128,15 +134,21 @@ def _type(die: Die, is_target: bool) -> Type:
     if die.tag == "DW_TAG_enumeration_type":
         return Type(name or "enum", size, _type_of(die).kind if _holder(die, "type") else f"i{8 * size}")
     if die.tag in _RECORDS:
-        return KNOWN_TYPES.get(name) or _record(die, name or "struct", size, is_target)
+        if packed := re.fullmatch(r"__nv_fp8x[24]_(e4m3|e5m2)", name):
+            return Type(name, size, STRUCT, fields=tuple(enumerate([KNOWN_TYPES[f"__nv_fp8_{packed[1]}"]] * size)))
+        return KNOWN_TYPES.get(name) or _record(die, name or die.tag.split("_")[2], size, is_target)
     if die.tag == "DW_TAG_array_type":
         return _array(die, _type_of(die, is_target))
-    if die.tag in ("DW_TAG_union_type", "DW_TAG_subroutine_type"):
-        return Type(name or die.tag.split("_")[2], size, OPAQUE)
+    if die.tag == "DW_TAG_subroutine_type":
+        return Type("function", 0, OPAQUE)
     inner = _type_of(die, is_target)
     if die.tag == "DW_TAG_const_type":
         return inner._replace(
             text=f"{inner.text} const" if inner.kind == POINTER else f"const {inner.text}", is_const=True
+        )
+    if re.fullmatch(r"__m\d+i(_u)?", name):  # Intel's vectors hold integers of any width.
+        return inner._replace(
+            text=name, fields=tuple((0, each) for each in KNOWN_TYPES.values() if each.kind[0] in "iu")
         )
     return inner._replace(text=name) if die.tag == "DW_TAG_typedef" else inner
 
@@ -153,13 +165,30 @@ def _base_type(name: str, size: int, encoding: int) -> Type:
 
 
 def _record(die: Die, name: str, size: int, is_target: bool) -> Type:
-    fields = []
-    for member in die.iter_children():
-        if member.tag in ("DW_TAG_member", "DW_TAG_inheritance") and not _value(member, "declaration"):
-            if _holder(member, "bit_size"):
-                return Type(name, size, OPAQUE)
-            fields.append((_offset(_value(member, "data_member_location") or 0), _type_of(member, is_target)))
-    return Type(name, size, STRUCT if size else OPAQUE, fields=tuple(fields))
+    members = list(die.iter_children())
+    stored = [each for each in members if each.tag in _STORED and not _value(each, "declaration")]
+    fields = tuple((_offset(_value(each, "data_member_location") or 0), _type_of(each, is_target)) for each in stored)
+    oddities = [] if is_target else [*(_oddity(each, die) for each in (die, *members)), *(t.oddity for _, t in fields)]
+    oddity = next(filter(None, oddities), "")
+    if die.tag == "DW_TAG_union_type" or any(_holder(each, "bit_size") for each in stored):
+        return Type(name, size, OPAQUE, oddity=oddity)
+    return Type(name, size, STRUCT, fields=fields, oddity=oddity)
+
+
+def _oddity(die: Die, record: Die) -> str:
+    """`die` is the record, or one of its members."""
+    if (_value(die, "alignment") or 1) > 8:
+        return "a type aligned to more than 8 bytes"
+    if _value(die, "virtuality") or _value(die, "calling_convention") == _BY_REFERENCE:
+        return _NOT_TRIVIAL
+    if die.tag != "DW_TAG_subprogram" or _value(die, "artificial") or _value(die, "deleted"):
+        return ""
+    name, own = _text(die, "name"), _text(record, "name")
+    taken = [_type_of(each).text for each in die.iter_children() if each.tag == "DW_TAG_formal_parameter"][1:]
+    copies = name == own.partition("<")[0] and taken in ([f"{own}&"], [f"const {own}&"])
+    # gcc does not say how a class is passed, but does say what it declares. 1 is "= default" inside the class.
+    is_told = _holder(record, "calling_convention")
+    return _NOT_TRIVIAL * ((copies or name.startswith("~")) and _value(die, "defaulted") != 1 and not is_told)
 
 
 def _offset(location: int | list[int]) -> int:
@@ -172,4 +201,6 @@ def _array(die: Die, element: Type) -> Type:
     count = math.prod(n if isinstance(n, int) else last + 1 if isinstance(last, int) else 1 for n, last in bounds)
     # No parameter is larger than this, and of a pointer's target only the kinds of element matter.
     fields = tuple((i * element.size, element) for i in range(min(count, max(MAX_BYTES // (element.size or 1), 1))))
-    return Type(f"{element.text}[{count}]", count * element.size, STRUCT, is_const=element.is_const, fields=fields)
+    oddity = "a vector type" if _holder(die, "GNU_vector") else element.oddity
+    size = count * element.size
+    return Type(f"{element.text}[{count}]", size, STRUCT, is_const=element.is_const, fields=fields, oddity=oddity)

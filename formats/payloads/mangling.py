@@ -84,7 +84,9 @@ def signature(symbol: str) -> Signature | None:
     if (parameters := _split(symbol)[1]) is None:
         return None
     return Signature(
-        tuple(Parameter(_type(text)) for text in parameters if text != "..."), is_variadic="..." in parameters
+        tuple(Parameter(_type(text)) for text in parameters if text != "..."),
+        is_variadic="..." in parameters,
+        depth="built-in types",
     )
 
 

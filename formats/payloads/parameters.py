@@ -1,16 +1,18 @@
 """Holds what a variant passes against what its entry takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kerndex.formats.dtypes import DTYPES, DType
 from kerndex.formats.errors import InvalidArtifact
-from kerndex.formats.params import Leaf, Param, lay_out, leaves
+from kerndex.formats.params import Leaf, Param, leaves, placed
 from kerndex.formats.payloads.signatures import INTEGER, OPAQUE, POINTER, STRUCT, Parameter, Signature, Type
 from kerndex.formats.variant import Variant
 
 # C has no names for these, so it holds their bits in an integer of either sign.
 _AS_BITS = {"bool": 8, "f8e4m3": 8, "f8e5m2": 8, "f16": 16, "bf16": 16}
+_IN_REGISTERS = 16
+"""A larger struct goes in memory, whatever its members are."""
 
 
 class Fitting:
@@ -64,8 +66,10 @@ class Fitting:
     def _check_order(self, taken: Sequence[Parameter]) -> None:
         """Parameters of one type that have changed places would pass every other check."""
         ours, theirs = [leaf.name for leaf in leaves(self._variant.params)], [each.name for each in taken]
+        # M, N, K are m, n, k, unless case tells two names apart.
+        fold = str.lower if all(len({*map(str.lower, names)}) == len({*names}) for names in (ours, theirs)) else str
         for number, (our, their) in enumerate(zip(ours, theirs, strict=True), 1):
-            if our != their and our in theirs and their in ours:
+            if fold(our) != fold(their) and fold(our) in map(fold, theirs) and fold(their) in map(fold, ours):
                 raise InvalidArtifact(
                     f"parameter {number} is called {their}, but would get {our}: it takes ({', '.join(theirs)}), and "
                     f"args has ({', '.join(ours)}). Reorder args, or give the order that you mean as params"
@@ -75,13 +79,15 @@ class Fitting:
         """The end of a message, which may be empty; None if they agree."""
         if taken.size and taken.size != size:
             return f": {size} bytes in place of {taken.size}"
+        if self._variant.key.format == "cpu_object" and (oddity := _oddity(taken)):
+            return f": {oddity} cannot be passed by value on a CPU; take a pointer to it"
         if taken.kind == OPAQUE:
             return None
         if isinstance(param, list) and len(param) > 1 and taken.kind != STRUCT:
             return ""
-        placed = dict(_placed(param))
+        by_offset = dict(placed(param))
         for offset, member in taken.flatten():
-            leaf = placed.get(offset)
+            leaf = by_offset.get(offset)
             if member.kind == OPAQUE and (leaf or not member.size):
                 continue
             reason = self._leaf_objection(leaf, member) if leaf and leaf.dtype.size == member.size else ""
@@ -144,10 +150,21 @@ class Fitting:
         )
 
 
+def _oddity(taken: Type) -> str:
+    """Why a C compiler would not pass this as it passes a struct of integers, floats and pointers."""
+    members = [member for _, member in taken.flatten()]
+    if taken.size > _IN_REGISTERS or taken.oddity:
+        return taken.oddity
+    if any(member.kind in ("f16", "bf16") for member in members):
+        return "a 16-bit float"
+    return "a union or a bit field" * any(member.kind == OPAQUE and member.size > 1 for member in members)
+
+
 def _holds(target: Type, dtype: DType) -> bool:
     """Whether a pointer to `target` may be given an array of `dtype`."""
     if target.kind == STRUCT:
-        # An array of records is declared by one of their members' types, or as bytes.
+        # An array of records is declared by one of their members' types, or as bytes. Of one that the source never
+        # defines or instantiates, no member is known.
         return dtype.name == "u8" or any(_holds(member, dtype) for member in {member for _, member in target.fields})
     if target.kind == POINTER:
         return dtype.name in ("u64", "i64")
@@ -157,14 +174,6 @@ def _holds(target: Type, dtype: DType) -> bool:
 
 def _may_be_grid(taken: Type) -> bool:
     return taken.kind == POINTER and (not taken.target or taken.target.kind in (STRUCT, OPAQUE))
-
-
-def _placed(param: Param, start: int = 0) -> Iterator[tuple[int, Leaf]]:
-    if isinstance(param, list):
-        for offset, member in zip(lay_out(param).offsets, param, strict=True):
-            yield from _placed(member, start + offset)
-    else:
-        yield start, param
 
 
 def _list(parameters: Sequence[Parameter]) -> str:

@@ -3,7 +3,7 @@
 import codecs
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from kerndex.formats.architectures import parse_release, parse_sm
@@ -30,9 +30,10 @@ NAME = r"[A-Za-z_$%][\w$]*+"
 _NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|[0-9]{1,19})U?"
 _INERT = re.compile(r'//[^\n]*+|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*+"?', re.DOTALL)
 """Comments and strings, in either of which anything may stand."""
-_HEADER = re.compile(r"\s*+\.version\s++(\d{1,3}\.\d{1,3})\s++\.target\s++(\w++(?:\s*+,\s*+\w++)*+)")
+_HEADER = re.compile(r"\s*+\.version\s++(\d{1,2}\.\d{1,2})\s++\.target\s++(\w++(?:\s*+,\s*+\w++)*+)")
 _OPENING = re.compile(r"\.(entry|func|section)\b")
 _ENTRY = re.compile(rf"\s*+({NAME})\s*+(?:\(([^(){{}};]*+)\))?((?:\.pragma[\s,]*+;|[^(){{}};])*+)([{{;])")
+_FUNCTION = re.compile(rf"\s*+(?:\([^(){{}};]*+\)\s*+)?({NAME})[^{{}};]*+\{{")
 _EXTERN = re.compile(rf"\.extern\b((?:\s*+(?:\.\w++|{_NUMBER}|\([^(){{}};]*+\)))*+)\s*+({NAME})?")
 _PARAMETER = re.compile(
     rf"\s*+\.param\b((?:\s*+(?:\.\w++|{_NUMBER}))++)\s*+({NAME})\s*+((?:\[\s*+{_NUMBER}\s*+\]\s*+)*+)"
@@ -90,6 +91,7 @@ class Ptx(Payload):
             raise InvalidArtifact(f"it is cut short, or damaged: it has {opened} '{{' and {closed} '}}'")
 
         self._entries: dict[str, _Entry] = {}
+        self._functions: dict[str, slice] = {}
         self._sections: list[slice] = []
         openings = list(_OPENING.finditer(text))
         for opening, end in zip(openings, [*(each.start() for each in openings[1:]), len(text)], strict=False):
@@ -97,6 +99,8 @@ class Ptx(Payload):
                 self._sections.append(slice(opening.end(), end))
             elif opening[1] == "entry":
                 self._read_entry(opening.end(), end)
+            elif function := _FUNCTION.match(text, opening.end(), end):
+                self._functions[function[1]] = slice(function.end(), end)
         self.symbols = Symbols(self._entries)
         externs = {match[2]: ".shared" in match[1] for match in _EXTERN.finditer(text) if match[2]}
         self._dynamic_shared = {name for name, is_shared in externs.items() if is_shared}
@@ -122,7 +126,7 @@ class Ptx(Payload):
             block,
             math.prod(most) if most else None,
             None if ".blocksareclusters" in directives else cluster,
-            bool(_mentions(self._dynamic_shared, self.body(symbol))),
+            bool(_mentions(self._leads_to_dynamic_shared, self.body(symbol))),
         )
 
     def parameter_names(self, symbol: str) -> list[str]:
@@ -154,6 +158,21 @@ class Ptx(Payload):
             if match[1] in self._entries:
                 raise InvalidArtifact(f"it defines {match[1]:.200} twice")
             self._entries[match[1]] = _Entry(match[2] or "", match[3], slice(match.end(), end))
+
+    @lazy
+    def _leads_to_dynamic_shared(self) -> set[str]:
+        """Its names, and those of the functions that use it, however deep their calls go."""
+        found, callers = set(self._dynamic_shared), defaultdict(list)
+        names = {*found, *self._functions}
+        for function, body in self._functions.items() if found else ():
+            for name in _mentions(names, self._text[body]):
+                callers[name].append(function)
+        waiting = list(found)
+        while waiting:
+            new = set(callers[waiting.pop()]) - found
+            found |= new
+            waiting += new
+        return found
 
     @lazy
     def _prototypes(self) -> "Prototypes":

@@ -1,4 +1,7 @@
-"""Guesses from its instructions what a PTX entry does with each parameter. Only drafts rely on this."""
+"""Works out from its instructions what a PTX entry does with each parameter. It may miss a use.
+
+In a compiler's PTX, where a register holds one value, a use that it finds is real.
+"""
 
 import re
 from collections import defaultdict
@@ -15,6 +18,7 @@ class Usage:
     is_pointer: bool = False
     is_read: bool = False
     is_written: bool = False
+    is_atomic: bool = False
     element: str = ""
     """The PTX type of its accesses, or of the arithmetic on a scalar: "f32", "u8", "b32"."""
 
@@ -39,6 +43,7 @@ def usages(body: str, parameters: list[str]) -> list[Usage]:
                 usage.is_pointer = True
                 usage.is_read |= verb != "st"
                 usage.is_written |= verb not in ("ld", "cp")
+                usage.is_atomic |= verb in ("atom", "red")
                 usage.element = usage.element or (suffixes[-1] if verb != "cp" and suffixes else "")
         elif verb in _CARRIERS and not {"f32", "f64"} & {*suffixes}:
             # Of a multiply-add, only the addend can be an address.

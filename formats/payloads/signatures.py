@@ -29,6 +29,8 @@ class Type(NamedTuple):
     """A struct's members, with their offsets."""
     alignment: int = 1
     """What the code assumes of a pointer."""
+    oddity: str = ""
+    """What it is, or has a member that is, if a CPU's ABI has rules of its own for that."""
 
     def flatten(self, offset: int = 0) -> Iterator[tuple[int, "Type"]]:
         if self.kind != STRUCT:
@@ -49,6 +51,8 @@ class Signature(NamedTuple):
     parameters: tuple[Parameter, ...]
     result: str = "void"
     is_variadic: bool = False
+    depth: str = "widths"
+    """How much it tells: "types", "built-in types" or "widths"."""
 
 
 class Demands(NamedTuple):

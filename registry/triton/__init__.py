@@ -1,0 +1,1 @@
+"""Triton kernels, as kernels for `build`. Triton itself is imported only to compile."""
