@@ -31,6 +31,7 @@ typedef struct Node { struct Node* next; float value; } Node;
 typedef union { float f; int i; } Either;
 enum Mode { OFF, ON };
 struct Unknown;
+K void use(Node* node) { node->value = 1; }
 """
 SAXPY = ["x: in f32[n]", "y: inout f32[n]", "n: u32", "a: f32"]
 NESTED = {"args": SAXPY[:1] + SAXPY[3:]}
@@ -68,7 +69,7 @@ CASES = [
     ("uint32_t M, uint32_t N", {"args": ["n: u32", "m: u32"]}, "called M, but would get n"),
     ("uint32_t N, uint32_t n", {"args": ["N: u32", "n: u32"]}, None),
     ("struct Unknown* x", {"args": ["x: in u8[1]"]}, None),
-    ("struct Unknown* x", {"args": ["x: in f32[1]"]}, "parameter 1"),
+    ("struct Unknown* x", {"args": ["x: in f32[1]"]}, "lists no members"),
     ("const Either* x", {"args": ["x: in f32[1]"]}, None),
     ("int8_t* x", {"args": ["x: in u8[1]"]}, "parameter 1"),
     ("int* x", {"args": ["x: in u32[1]"]}, "parameter 1"),

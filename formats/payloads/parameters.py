@@ -137,7 +137,9 @@ class Fitting:
         if buffer and buffer.is_written and taken.target.is_const:
             return ": an output cannot be const"
         if not _holds(taken.target, self._variant.declared[leaf.name].dtype):
-            return f'. If that is meant, pass it as "ptr: {leaf.name}" in params' if buffer else ""
+            is_unknown = taken.target.kind == STRUCT and not taken.target.fields
+            cause = ": the compiler lists no members for a struct that the code never uses" * is_unknown
+            return f'{cause}. If that is meant, pass it as "ptr: {leaf.name}" in params' if buffer else cause
         return None
 
     def _describe(self, param: Param) -> str:
@@ -163,8 +165,7 @@ def _oddity(taken: Type) -> str:
 def _holds(target: Type, dtype: DType) -> bool:
     """Whether a pointer to `target` may be given an array of `dtype`."""
     if target.kind == STRUCT:
-        # An array of records is declared by one of their members' types, or as bytes. Of one that the source never
-        # defines or instantiates, no member is known.
+        # An array of records is declared by one of their members' types, or as bytes.
         return dtype.name == "u8" or any(_holds(member, dtype) for member in {member for _, member in target.fields})
     if target.kind == POINTER:
         return dtype.name in ("u64", "i64")
