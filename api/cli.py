@@ -1,9 +1,11 @@
 """The command line. Each command imports what it needs, so that the quick ones start quickly."""
 
 import json
+import os
 import shlex
 import signal
 import sys
+from enum import StrEnum
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +27,13 @@ app = typer.Typer(
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A .kdx file, or a server's URL.")]
 Name = Annotated[str, typer.Argument(metavar="KERNEL", help="demo.saxpy.v1, or demo.saxpy for the latest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Level(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
 
 
 def main() -> None:
@@ -234,14 +243,38 @@ def serve(
     workers: Annotated[
         int | None, typer.Option(min=1, help="Workers for HTTP launches; by default one a core, and one a GPU.")
     ] = None,
+    spares: Annotated[
+        int | None, typer.Option(min=1, help="Fresh workers kept ready; by default two for the CPU, one for a GPU.")
+    ] = None,
+    limits: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--limit", metavar="NAME=VALUE", help="Such as body=1GiB or queue=100; repeatable. See docs/limits.md."
+        ),
+    ] = None,
+    readable: Annotated[
+        list[Path] | None, typer.Option("--allow-read", exists=True, help="Let kernels read this too; repeatable.")
+    ] = None,
+    passed: Annotated[
+        list[str] | None, typer.Option("--pass-env", metavar="NAME", help="Give workers this variable; repeatable.")
+    ] = None,
+    unconfined: Annotated[
+        bool, typer.Option("--unconfined", help="Let kernels use the network and all your files.")
+    ] = False,
+    log_level: Annotated[Level, typer.Option(help="debug adds each HTTP launch and each worker's end.")] = Level.info,
 ) -> None:
     """Serve a registry, and launch its kernels on worker processes."""
-    from kerndex.service import server
+    from kerndex.service import logs, server
+    from kerndex.service.settings import Settings, parse_limits
+
+    chosen = parse_limits([os.environ.get("KERNDEX_LIMITS", ""), *(limits or ())])
+    settings = Settings(chosen, workers, spares, not unconfined, (*map(str, readable or ()),), (*(passed or ()),))
 
     def announce(url: str, keys: int) -> None:
         print(f"serving {registry} ({display.count(keys, 'key')}) at {url}", flush=True)
 
-    server.serve(registry, host, port, workers, announce)
+    with logs.logging_to_stderr(log_level):
+        server.serve(registry, host, port, settings, announce)
 
 
 @app.command()

@@ -110,5 +110,5 @@ def running(command):
             server.terminate()
 
 
-def serving(registry):
-    return running([*KERNDEX, "serve", registry, "--port", "0"])
+def serving(registry, *options):
+    return running([*KERNDEX, "serve", registry, "--port", "0", "--log-level", "error", *options])

@@ -1,26 +1,43 @@
 """The worker's side of a connection: carries out a client's operations, one frame at a time."""
 
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Shape, check_shape
 from kerndex.formats.dtypes import DTYPES, DType
-from kerndex.formats.errors import ArgumentMismatch, BufferLost, Error, KernelCrashed
+from kerndex.formats.errors import (
+    ArgumentMismatch,
+    BufferLost,
+    Error,
+    KernelCrashed,
+    LimitExceeded,
+    Overloaded,
+    Unreachable,
+)
 from kerndex.launch import arrays
-from kerndex.launch.arrays import HostArray
+from kerndex.launch.arrays import HOST, HostArray
 from kerndex.launch.buffer import Buffer
+from kerndex.service import status, wire
 from kerndex.service.channel import BadFrame, Channel
-from kerndex.service.status import LAUNCHED, REPLYING
+from kerndex.service.status import DRAINING, LAUNCHED, REPLYING, RESTING, TRANSFER_SECONDS
 from kerndex.service.workbench import Workbench
+
+_ONE_WRITE = 4096
+"""A reply this short leaves whole or not at all."""
+_SHOW_EVERY = 1.0
+_LEAST_BUFFER = 1024
+"""What even an empty buffer costs to keep."""
 
 
 class Attendant:
     def __init__(self, bench: Workbench, channel: Channel) -> None:
-        self._bench, self._channel = bench, channel
+        self._bench, self._channel, self._slots = bench, channel, bench.slots
         self._buffers: dict[int, Buffer] = {}
         self._outputs: list[memoryview] = []
-        self._launched = 0
+        self._launched = self._allocated = 0
+        self._resident_limit = "resident" if bench.session.runtime.backend.place == HOST else "gpu_resident"
         self._verbs: dict[str, Callable[..., Any]] = {
             "launch": self._launch,
             "kernel": self._kernel,
@@ -29,41 +46,69 @@ class Attendant:
             "read": self._read,
             "write": self._write,
         }
+        channel.patience = self._patience
 
-    def serve(self) -> None:
-        """Until the client hangs up, or a kernel has ruined the device's context."""
-        channel, status, verbs = self._channel, self._bench.status, self._verbs
-        failed = False
+    def serve(self) -> Error:
+        """Until the connection must end. Returns why, for the supervisor to tell the client."""
+        try:
+            return self._serve()
+        except BadFrame as bad:
+            return ArgumentMismatch(str(bad))
+        except TimeoutError:
+            return LimitExceeded(f"the client stalled in a frame; {wire.limit('slow', self._bench.limits['slow'])}")
+        except OSError:
+            return Unreachable("the client hung up")
+
+    def _serve(self) -> Error:
+        channel, slots, verbs = self._channel, self._slots, self._verbs
+        failed, shown = False, 0.0
         while True:
-            try:
-                request = channel.receive()
-            except BadFrame as bad:
-                status[REPLYING] = 1
-                channel.send((ArgumentMismatch(str(bad)).to_problem(), 0, None))
-                return
-            chained = error = result = None
+            request = channel.receive()
+            slots[RESTING] = 0
+            chained = verb = error = result = None
             try:
                 chained, operations, freed = request
-                try:
-                    for verb, *operands in () if chained and failed else operations:
-                        result = verbs[verb](*operands)
-                finally:
-                    for handle in freed:
-                        self._buffers.pop(handle, None)
+                if slots[DRAINING] and not chained:
+                    return Overloaded(wire.STOPPING)
+                for handle in freed:
+                    self._free(handle)
+                for verb, *operands in () if chained and failed else operations:
+                    result = verbs[verb](*operands)
             except Error as raised:
                 error = raised
-            except (TypeError, ValueError, LookupError) as raised:
+            except (TypeError, ValueError, LookupError, OverflowError) as raised:
                 error = ArgumentMismatch(f"the request does not follow the protocol: {raised!r:.200}")
             failed = bool(error or (chained and failed))
-            status[REPLYING] = 1
-            if error is None:
-                channel.send((None, self._launched, result), self._outputs)
+            if error and verb == "launch":
+                slots[status.FAILURES[error.code]] += 1
+            if isinstance(error, KernelCrashed):
+                return error  # The device's context is ruined.
+            launched, self._launched, slots[LAUNCHED] = self._launched, 0, 0
+            if error is None and self._outputs:
+                self._send_arrays((None, launched, result))
             else:
-                channel.send((error.to_problem(), self._launched, None))
-                if isinstance(error, KernelCrashed):
-                    return
-            status[REPLYING] = status[LAUNCHED] = self._launched = 0
+                slots[REPLYING] = result is not None
+                channel.send((error.to_problem(), launched, None) if error else (None, launched, result))
             self._outputs.clear()
+            self._allocated = slots[REPLYING] = 0
+            slots[RESTING] = now = monotonic()
+            if now > shown:
+                self._bench.show_caches()
+                shown = now + _SHOW_EVERY
+
+    def _send_arrays(self, header: Any) -> None:
+        slots, size, started = self._slots, sum(map(len, self._outputs)), monotonic()
+        slots[REPLYING] = size > _ONE_WRITE
+        self._channel.send(header, self._outputs)
+        slots[status.BYTES_OUT] += size
+        slots[TRANSFER_SECONDS] += monotonic() - started
+
+    def _patience(self) -> float | None:
+        """The supervisor sees to a client that is idle."""
+        if not self._channel.is_between_frames:
+            return float(self._bench.limits["slow"])
+        self._bench.show_caches()
+        return None
 
     def _launch(self, name: str, values: list[Any]) -> None:
         bench = self._bench
@@ -80,20 +125,35 @@ class Attendant:
             else:
                 values[position] = self._resident(value)
         bench.launch(name, kernel, values)
-        self._launched = bench.status[LAUNCHED] = self._launched + 1
+        self._launched = self._slots[LAUNCHED] = self._launched + 1
 
     def _kernel(self, target: str, version: int | None) -> Any:
         return self._bench.kernel(target, version).variant.to_data(), self._bench.session.device.units
 
     def _put(self, handle: int, dtype: str, shape: Any) -> None:
-        self._buffers[handle] = self._bench.session.put(self._incoming(DTYPES[dtype], check_shape(shape)))
+        element, extents = DTYPES[dtype], check_shape(shape)
+        self._keep(handle, element, extents, lambda: self._bench.session.put(self._incoming(element, extents)))
 
     def _zeros(self, handle: int, dtype: str, shape: Any) -> None:
-        self._buffers[handle] = self._bench.session.zeros(check_shape(shape), dtype)
+        extents = check_shape(shape)
+        self._keep(handle, DTYPES[dtype], extents, lambda: self._bench.session.zeros(extents, dtype))
+
+    def _keep(self, handle: int, dtype: DType, shape: Shape, make: Callable[[], Buffer]) -> None:
+        self._free(handle)
+        size, held = max(arrays.size_of(dtype, shape), _LEAST_BUFFER), int(self._slots[status.RESIDENT_BYTES])
+        if held + size > (most := self._bench.limits[self._resident_limit]):
+            limit = wire.limit(self._resident_limit, most)
+            raise LimitExceeded(f"the connection's buffers take {held} bytes, and this one {size}; {limit}")
+        self._buffers[handle] = make()
+        self._slots[status.RESIDENT_BYTES] += size
+
+    def _free(self, handle: int) -> None:
+        if (buffer := self._buffers.pop(handle, None)) is not None:
+            self._slots[status.RESIDENT_BYTES] -= max(buffer.nbytes, _LEAST_BUFFER)
 
     def _read(self, reference: Any) -> None:
         buffer = self._resident(reference)
-        array = self._bench.host_array(buffer.element, buffer.shape, zeroed=False)
+        array = self._host_array(buffer.element, buffer.shape, zeroed=False)
         buffer.memory.read(buffer, array)
         self._outputs.append(arrays.as_bytes(array))
 
@@ -116,16 +176,22 @@ class Attendant:
 
     def _travelling(self, arg: BufferArg, extents: Any) -> HostArray:
         shape = check_shape(extents)
-        array = (
-            self._incoming(arg.dtype, shape) if arg.is_read else self._bench.host_array(arg.dtype, shape, zeroed=True)
-        )
+        array = self._incoming(arg.dtype, shape) if arg.is_read else self._host_array(arg.dtype, shape, zeroed=True)
         if arg.is_written:
             self._outputs.append(arrays.as_bytes(array))
         return array
 
     def _incoming(self, dtype: DType, shape: Shape) -> HostArray:
-        if arrays.size_of(dtype, shape) > self._channel.unread:
+        if (size := arrays.size_of(dtype, shape)) > self._channel.unread:
             raise ArgumentMismatch(f"the request lacks the bytes of {dtype}{list(shape)}")
-        array = self._bench.host_array(dtype, shape, zeroed=False)
+        array, started = self._host_array(dtype, shape, zeroed=False), monotonic()
         self._channel.read_into(arrays.as_bytes(array))
+        self._slots[status.BYTES_IN] += size
+        self._slots[TRANSFER_SECONDS] += monotonic() - started
         return array
+
+    def _host_array(self, dtype: DType, shape: Shape, *, zeroed: bool) -> HostArray:
+        self._allocated += arrays.size_of(dtype, shape)
+        if self._allocated > (most := self._bench.limits["allocation"]):
+            raise LimitExceeded(f"the call's arrays take {self._allocated} bytes; {wire.limit('allocation', most)}")
+        return self._bench.host_array(dtype, shape, zeroed=zeroed)

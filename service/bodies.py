@@ -1,28 +1,75 @@
-"""HTTP bodies, in JSON or msgpack."""
+"""Arguments and answers, in JSON or msgpack."""
 
+import math
 from typing import Any
 
 import msgpack
 from pydantic_core import from_json, to_json
 
-from kerndex.formats.errors import ArgumentMismatch
-from kerndex.service.wire import JSON, MSGPACK
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
+from kerndex.service.wire import JSON, MSGPACK, limit
+
+NAMES = {JSON: "JSON", MSGPACK: "msgpack"}
+_TYPES = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
 
 
 def media_type(header: str) -> str | None:
-    """The kind of body that a Content-Type or Accept header names, if it names one of the two."""
-    header = header.lower()
-    return MSGPACK if "msgpack" in header else JSON if "json" in header else None
+    """The kind of body that a Content-Type names. A page may send text/plain with any parameters, unasked."""
+    return _TYPES.get(header.partition(";")[0].strip().lower())
 
 
-def decode(body: bytes | bytearray, kind: str) -> Any:
-    """JSON's numbers are finite, so an infinity that comes out of JSON stands for one that overflowed."""
+def accepted_type(header: str) -> str | None:
+    return next(filter(None, map(media_type, header.split(","))), None)
+
+
+def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesting: int = 64) -> Any:
+    """Lists may hold `elements` in all, and each argument's may nest `nesting` deep.
+
+    JSON's numbers are finite, so an infinity that comes out of JSON stands for one that overflowed.
+    """
+    too_many = LimitExceeded(f"its lists are too long, where bytes in msgpack would do; {limit('elements', elements)}")
+    # An inner list counts as an element too, and so does each name: allow for those.
+    room = 2 * elements + 1024
+
+    def count(container: Any) -> Any:
+        nonlocal room
+        if (room := room - len(container) - 1) < 0:
+            raise too_many
+        return container
+
     try:
-        return msgpack.unpackb(body) if kind == MSGPACK else from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise ArgumentMismatch(
-            f"it is not valid {'msgpack' if kind == MSGPACK else 'JSON'}: {str(error) or type(error).__name__}"
-        ) from None
+        if len(body) <= room:
+            data = msgpack.unpackb(body) if kind == MSGPACK else from_json(body, allow_inf_nan=False)
+        elif kind == MSGPACK:
+            data = msgpack.unpackb(body, list_hook=count, object_hook=count, max_array_len=int(room), max_map_len=4096)
+        elif sum(map(body.count, (b",", b"[", b"{"))) > room:
+            raise too_many
+        else:
+            data = from_json(body, allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        if isinstance(error, msgpack.StackError) or "recursion limit" in str(error):
+            raise too_deep(nesting) from None
+        if "max_array_len" in str(error) and len(body) > room:
+            raise too_many from None
+        raise ArgumentMismatch(f"it is not valid {NAMES[kind]}: {str(error) or type(error).__name__}") from None
+    sizes = (_measure(value, nesting) for value in (data.values() if type(data) is dict else [data]))
+    if sum(sizes) > elements:
+        raise too_many
+    return data
+
+
+def _measure(value: Any, nesting: int) -> int:
+    """The elements of nested lists, going by the first at each depth. Ragged ones are refused later."""
+    size, depth = int(type(value) is list), 0
+    while type(value) is list:
+        if (depth := depth + 1) > nesting:
+            raise too_deep(nesting)
+        size, value = size * len(value), value[0] if value else None
+    return size
+
+
+def too_deep(nesting: int) -> LimitExceeded:
+    return LimitExceeded(f"it nests too deep; {limit('nesting', nesting)}")
 
 
 def encode(data: Any, kind: str) -> bytes:

@@ -27,19 +27,22 @@ class BadFrame(ConnectionError):
 class Channel:
     """One thread at a time. Any failure is an `OSError`, after which the channel is of no use."""
 
-    def __init__(self, sock: socket.socket, encode: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, sock: socket.socket, encode: Callable[[Any], Any] | None = None, max_header: int = MAX_HEADER
+    ) -> None:
         sock.setblocking(False)
         self.socket = sock
-        self.timeout: float | None = None
-        """Seconds of silence after which the peer counts as gone."""
+        self.patience: Callable[[], float | None] = lambda: None
+        """Asked before each sleep for the seconds of silence after which the peer counts as gone."""
+        self.is_between_frames = True
         self.unread = 0
         """What is left of the last frame's body."""
-        self._pack = msgpack.Packer(default=encode).pack
+        self._max_header, self._pack = max_header, msgpack.Packer(default=encode).pack
         self._buffer = memoryview(bytearray(_BUFFER))
         self._start = self._end = 0
 
     def send(self, header: Any, body: Sequence[memoryview] = ()) -> None:
-        packed = self._pack(header)
+        packed, self.is_between_frames = self._pack(header), False
         size = sum(map(len, body)) if body else 0
         parts = [PREFIX.pack(len(packed), size), packed]
         if size <= _BUFFER:
@@ -55,7 +58,9 @@ class Channel:
             self.read_into(memoryview(bytearray(min(self.unread, _BUFFER))))
         buffer = self._buffer
         if self._start == self._end:
+            self.is_between_frames = True
             self._start, self._end = 0, self._read(buffer)
+        self.is_between_frames = False
         start = self._start + _PREFIX_SIZE
         if start <= self._end:
             size, unread = PREFIX.unpack_from(buffer, self._start)
@@ -64,8 +69,8 @@ class Channel:
             size, unread = PREFIX.unpack(self._take(_PREFIX_SIZE))
         try:
             header = msgpack.unpackb(self._take(size))
-        except ValueError as error:
-            raise BadFrame(f"a frame's header is not msgpack: {error}") from None
+        except (ValueError, TypeError) as error:
+            raise BadFrame(f"a frame's header is not msgpack: {error!r:.100}") from None
         self.unread = unread
         return header
 
@@ -75,13 +80,28 @@ class Channel:
         self.unread -= len(destination)
         self._fill(destination)
 
+    def read_body(self) -> bytearray:
+        body = bytearray(self.unread)
+        self.read_into(memoryview(body))
+        return body
+
+    def is_quiet(self) -> bool:
+        """Whether the peer has neither sent anything nor hung up. If it has, the channel is of no more use."""
+        try:
+            self.socket.recv(1)
+        except _NOT_NOW:
+            return self._start == self._end
+        except OSError:
+            pass
+        return False
+
     def _take(self, size: int) -> memoryview:
         start = self._start
         if start + size <= self._end:
             self._start = start + size
             return self._buffer[start : start + size]
-        if size > MAX_HEADER:
-            raise BadFrame(f"a frame's header has {size} bytes; the limit is {MAX_HEADER}")
+        if size > self._max_header:
+            raise BadFrame(f"a frame's header has {size} bytes; the limit is {self._max_header}")
         self._fill(whole := memoryview(bytearray(size)))
         return whole
 
@@ -118,5 +138,6 @@ class Channel:
     def _sleep(self, events: int) -> None:
         poller = select.poll()
         poller.register(self.socket, events)
-        if not poller.poll(None if self.timeout is None else min(self.timeout * 1000, 2**31 - 1)):
-            raise TimeoutError(f"no answer for {self.timeout:g} s")
+        seconds = self.patience()
+        if not poller.poll(None if seconds is None else min(seconds * 1000, 2**31 - 1)):
+            raise TimeoutError(f"no answer for {seconds:g} s")

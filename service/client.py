@@ -67,7 +67,7 @@ class Remote(Session):
 
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
         target, number = split_name(target, version)
-        record, units = self.link.submit(("kernel", target.encode(errors="replace").decode(), number), wait=True)
+        record, units = self.link.load(target.encode(errors="replace").decode(), number)
         return _RemoteExecutor(self, Variant(record), units)
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
@@ -93,11 +93,7 @@ class _WorkerMemory(Memory):
         return self._remote.zeros(shape, dtype.name)
 
     def release(self) -> None:
-        link = self._remote.link
-        with link.lock:
-            link.freed.append(self.handle)
-            if not link.batching:
-                link.synchronize()
+        self._remote.link.free(self.handle)
 
     def __del__(self) -> None:
         if not self.freed:

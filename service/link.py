@@ -7,18 +7,24 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from operator import attrgetter
+from time import monotonic
 from typing import Any
 from urllib.parse import urlencode
 
-from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Unreachable
+from kerndex.formats.errors import Error, KernelCrashed, Unreachable
 from kerndex.registry.endpoint import Endpoint
 from kerndex.service import wire
-from kerndex.service.channel import Channel
+from kerndex.service.channel import BadFrame, Channel
 
 _OPERATIONS_PER_FRAME = 64
 """A batch leaves in pieces, so that the worker starts while the client is still making calls."""
 _FRAMES_IN_FLIGHT = 64
+_FREES_PER_FRAME = 50_000
+_GRACE = 10.0
+_TRUST = 0.1
+"""Seconds after an exchange in which the connection is taken to be there still, since asking costs a system call."""
 
 Operation = Sequence[Any]
 
@@ -39,7 +45,9 @@ class Link:
         self._queue: list[Operation] = []
         self._awaited: deque[list[Operation]] = deque()
         """The frames in flight. Only the last can have a body in its reply, so the others' fit any socket."""
-        self._closed = False
+        self._loaded: set[str] = set()
+        self._closed = self._is_exchanging = False
+        self._trusted_until = 0.0
         self._channel: Channel | None = None
         self._connect()
         _links.add(self)
@@ -47,22 +55,36 @@ class Link:
     def launch(self, name: str, *values: Any) -> None:
         """A launch that moves no arrays."""
         with self.lock:
-            self._queue.append(("launch", name, values))
-            if not self.batching or len(self._queue) >= _OPERATIONS_PER_FRAME:
-                self._exchange((), (), not self.batching)
+            if self.batching and len(self._queue) < _OPERATIONS_PER_FRAME - 1:
+                self._queue.append(("launch", name, values))
+            else:
+                self._exchange(("launch", name, values), (), (), not self.batching)
 
     def submit(
         self, operation: Operation, up: Sequence[memoryview] = (), down: Sequence[memoryview] = (), wait: bool = False
     ) -> Any:
         """Send at once, since the caller may change `up` afterwards. `down` and the result need `wait`."""
         with self.lock:
-            self._queue.append(operation)
-            return self._exchange(up, down, wait or not self.batching)
+            return self._exchange(operation, up, down, wait or not self.batching)
+
+    def load(self, target: str, version: int | None) -> Any:
+        with self.lock:
+            record, units = self._exchange(("kernel", target, version), (), (), True)
+            self._loaded.add(f"{record['target']}.v{record['version']}")
+            return record, units
+
+    def free(self, handle: int) -> None:
+        with self.lock:
+            if self._queue:
+                self._exchange(None, (), (), False)  # These may use it, and a frame's frees come first.
+            self.freed.append(handle)
+            if not self.batching:
+                self.synchronize()
 
     def synchronize(self) -> None:
         with self.lock:
             if self._queue or self._awaited or (self.freed and self._channel):
-                self._exchange((), (), True)
+                self._exchange(None, (), (), True)
 
     def close(self) -> None:
         with self.lock:
@@ -80,47 +102,82 @@ class Link:
         self._channel = None
         self._queue.clear()
         self._awaited.clear()
+        self._loaded.clear()
+        self._is_exchanging = False
 
-    def _exchange(self, up: Sequence[memoryview], down: Sequence[memoryview], wait: bool) -> Any:
+    def _exchange(
+        self, operation: Operation | None, up: Sequence[memoryview], down: Sequence[memoryview], wait: bool
+    ) -> Any:
+        if self._is_exchanging:
+            self.drop()  # A second Ctrl-C cut the first one's clearing up short.
         awaited, failure, result = self._awaited, None, None
         try:
-            channel = self._channel or self._connect()
+            self._is_exchanging = True
             operations, self._queue = self._queue, []
-            freed = [self.freed.popleft() for _ in range(len(self.freed))] if self.freed else ()
+            if operation:
+                operations.append(operation)
+            # Nothing is in flight, so nothing can run twice if a worker that has gone meanwhile is replaced.
+            if not awaited and monotonic() > self._trusted_until and self._channel and not self._channel.is_quiet():
+                self.drop()
+                self._is_exchanging = True
+            channel = self._channel or self._connect()
+            freed = [self.freed.popleft() for _ in range(min(len(self.freed), _FREES_PER_FRAME))] if self.freed else ()
             awaited.append(operations)
-            # The server enforces deadlines. This only notices a server or a worker that has gone silent.
-            channel.timeout = self._deadline * (_OPERATIONS_PER_FRAME if self.batching else 2) + 2 * wire.LOAD_DEADLINE
             channel.send((len(awaited) > 1, operations, freed), up)
             while awaited and (wait or failure or len(awaited) > _FRAMES_IN_FLIGHT):
                 refusal, result = self._take_reply(channel)
-                if refusal:
-                    failure = failure or refusal
-                    if isinstance(refusal, KernelCrashed | DeadlineExceeded):
-                        raise failure
-            for destination in () if failure else down:
-                channel.read_into(destination)
+                failure = failure or refusal
+            if down and not failure:
+                self._take_arrays(channel, down)
+            self._trusted_until, self._is_exchanging = monotonic() + _TRUST, False
         except BaseException as error:
             # Ctrl-C too: a reply that nobody waits for must never be taken for the next call's.
             self.drop()
             if isinstance(error, OSError):
-                raise Unreachable(f"lost the connection to {self._endpoint.url}: {error}") from None
+                raise failure or Unreachable(f"lost the connection to {self._endpoint.url}: {error}") from None
             raise
         if failure:
             raise failure
         return result
 
     def _take_reply(self, channel: Channel) -> tuple[Error | None, Any]:
-        problem, launched, result = channel.receive()
-        operations = self._awaited.popleft()
-        self.launched += launched
-        if problem is None:
-            return None, result
-        error = Error.from_problem(problem)
+        try:
+            problem, launched, result = channel.receive()
+            operations = self._awaited.popleft()
+            self.launched += launched
+            if problem is None:
+                return None, result
+            error = Error.from_problem(problem)
+        except (TypeError, ValueError, KeyError):
+            raise BadFrame("a reply does not follow the protocol") from None
         error.index = self.launched if self.batching else None
         # Only a frame's last operation can be other than a launch.
         if launched < len(operations) and operations[launched][0] == "launch":
             error.within(operations[launched][1])
+        if problem.get("last"):
+            self.drop()
         return error, None
+
+    def _take_arrays(self, channel: Channel, down: Sequence[memoryview]) -> None:
+        try:
+            for destination in down:
+                channel.read_into(destination)
+        except ConnectionResetError:
+            # The server cannot explain a death in the middle of a reply. If it is still there, it was the worker's.
+            self._endpoint.request("/healthz", {}, 200)[0].close()
+            error = KernelCrashed(
+                "the worker, or the way to it, ended while it sent the outputs, so they are incomplete"
+            )
+            error.index = max(self.launched - 1, 0) if self.batching else None
+            raise error from None
+
+    def _patience(self) -> float:
+        """The server enforces deadlines. This only notices a server or a worker that has gone silent."""
+        is_reading = self._channel and self._channel.is_between_frames
+        operations = [each for frame in islice(self._awaited, 1 if is_reading else None) for each in frame]
+        names = {each[1] if each[0] == "launch" else None for each in operations}
+        is_quick = names <= self._loaded and len(self._loaded) < wire.MAX_KERNELS
+        return _GRACE + self._deadline * len(operations) + (0 if is_quick else wire.LOAD_DEADLINE * len(names))
 
     def _connect(self) -> Channel:
         if self._closed:
@@ -141,9 +198,9 @@ class Link:
             raise Unreachable(f"{self._endpoint.url} does not speak {wire.PROTOCOL}")
         self._channel = Channel(sock, encode=attrgetter("reference"))
         weakref.finalize(self._channel, sock.close)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
-            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        wire.keep_alive(sock)
+        patience = weakref.WeakMethod(self._patience)
+        self._channel.patience = lambda: method() if (method := patience()) else None
         return self._channel
 
 

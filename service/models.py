@@ -2,19 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from kerndex.service.wire import DEFAULT_DEADLINE, MAX_DEADLINE
-
-MAX_LOOKUP_KEYS = 4096
-
-
-class LaunchRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    backend: str = Field(description='"cpu", "cuda" or "cuda:N"')
-    args: dict[str, Any] = Field({}, description="Scalars and arrays, by the contract's names")
-    deadline: float = Field(DEFAULT_DEADLINE, gt=0, le=MAX_DEADLINE, description="Seconds")
+from pydantic import BaseModel, Field
 
 
 class LaunchAnswer(BaseModel):
@@ -22,12 +10,6 @@ class LaunchAnswer(BaseModel):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     timings: dict[str, float] = Field(description="Seconds")
-
-
-class LookupRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    keys: list[tuple[str, int | str, str]] = Field(description="Each is [target, version, format]")
 
 
 class ListedKey(BaseModel):

@@ -1,163 +1,200 @@
-"""The server's handle on one worker process: starts it, answers its questions, and ends it when overdue."""
+"""The server's handle on one worker process: starts it, answers its questions, and ends it when it must."""
 
 import asyncio
 import contextlib
+import json
+import math
+import mmap
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
-from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, NotFound, Unavailable
+from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, NotFound, Overloaded
 from kerndex.registry.source import Source
-from kerndex.service import status, wire
+from kerndex.service import confinement, status, wire
+from kerndex.service.output import Output
+from kerndex.service.settings import Settings
 
 _START_SECONDS = 120.0
-_FAREWELL_SECONDS = 10.0
-_SOONEST_CHECK = 0.005
+_HANDLING_SECONDS = 30.0
+"""What an HTTP launch may take beyond its deadline to be read and answered."""
+_MAX_QUESTION = 1 << 20
+
+
+class Ending(NamedTuple):
+    reason: str
+    """One of a few words, for metrics: crash, deadline, memory, hang_up, idle, closed, shutdown."""
+    error: Error
+    """For the call that it cuts short."""
+
+
+class NotTaken(Exception):
+    """The worker had died before it began on the request, so another may have it."""
 
 
 class WorkerProcess:
     """Its `state` is "starting", "idle", "busy" (with an HTTP launch), "connected" or "ended"."""
 
-    def __init__(self, backend: str, source: Source) -> None:
+    def __init__(self, backend: str, source: Source, settings: Settings) -> None:
         """Needs no event loop, so the process can be starting while the server still is."""
         self.backend, self.device, self.state = backend, "", "starting"
-        self._source = source
-        self._control, control = socket.socketpair()
-        self._door, door = socket.socketpair()
-        page = status.create_page()
-        try:
-            self._status = status.map_page(page)
+        self.transport = "http"
+        """How its launches come: "http" or "connection"."""
+        self._source, self._limits = source, settings.limits
+        terms = {"limits": settings.limits.model_dump(), "readable": settings.readable if settings.confined else None}
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            (self._control, control), (self._door, door) = (_pair(ours, theirs) for _ in range(2))
+            theirs.callback(os.close, page := status.create_page())
+            output, printing = os.pipe()
+            ours.callback(os.close, output)
+            theirs.callback(os.close, printing)
+            self.page = status.Page(page)
             descriptors = (control.fileno(), door.fileno(), page)
+            module = [sys.executable, "-P", "-u", "-m", "kerndex.service.worker"]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kerndex.service.worker", backend, *map(str, descriptors)],
+                [*module, backend, json.dumps(terms), *map(str, descriptors)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if not name.startswith("KERNDEX_")},
+                stdout=printing,
+                stderr=printing,
+                env=confinement.environment(settings.passed),
                 start_new_session=True,
             )
-        finally:
-            control.close()
-            door.close()
-            os.close(page)
+            ours.pop_all()
         self.pid = self._process.pid
-        self._cause: Error | None = None
-        self._watch: asyncio.TimerHandle | None = None
+        self._output = Output(output, self.pid)
+        self._ending: Ending | None = None
+        self._deadline, self._overdue = 0.0, monotonic() + _START_SECONDS
 
     async def start(self) -> None:
-        """Wait until it can launch. From here on, `ended` is a task that gives the cause of its end."""
-        loop = asyncio.get_running_loop()
-        self._reply: asyncio.Future[tuple[Any, bytes]] = loop.create_future()
+        """Wait until it can launch. From here on, `ended` is a task that gives its `Ending`."""
+        self._reply: asyncio.Future[tuple[Any, bytes]] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.create_task(self._listen())
-        self._watch = loop.call_later(_START_SECONDS, self.kill, Unavailable("the worker took too long to start"))
+        self._output.listen()
         try:
             self.device, _ = await self._answer()
-        except Error:
-            self.kill()
+        except Error as error:
+            self.kill("crash", error)
             raise
 
-    async def launch(self, deadline: float, request: list[Any], body: bytes) -> bytes:
-        self._begin("busy", deadline)
+    async def launch(self, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes:
+        self.state, self._deadline, self._overdue = "busy", deadline, monotonic() + deadline + _HANDLING_SECONDS
+        self._output.forget()
         self._reply = asyncio.get_running_loop().create_future()
+        rested = self.page.slots[status.RESTING]
         self._send(["launch", deadline, *request], body)
-        return (await self._answer())[1]
+        try:
+            return (await self._answer())[1]
+        except KernelCrashed:
+            if rested and self.page.slots[status.RESTING] == rested:
+                raise NotTaken from None
+            raise
 
-    async def attend(self, client: socket.socket, deadline: float) -> None:
-        """Hand over a client. The server keeps its own end only to see a hang-up, and to explain a death."""
-        loop = asyncio.get_running_loop()
-        self._begin("connected", deadline)
-        with client, select.epoll() as hangups:
-            with contextlib.suppress(OSError):
-                socket.send_fds(self._door, [b"."], [client.fileno()])
-            self._send(["connect", deadline])
-            # A plain reader would wake the server for every launch.
-            hangups.register(client, select.EPOLLRDHUP | select.EPOLLONESHOT)
+    def hand_over(self, client: socket.socket, deadline: float) -> None:
+        """From now on it serves this client alone, and it ends with the connection."""
+        self.state, self.transport, self._deadline = "connected", "connection", deadline
+        self.page.slots[status.RESTING] = monotonic()
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._door, [b"."], [client.fileno()])
+        self._send(["connect", deadline])
 
-            def hung_up() -> None:
-                hangups.poll(0)
-                self.kill()
-
-            loop.add_reader(hangups.fileno(), hung_up)
-            try:
-                cause = await asyncio.shield(self.ended)
-            finally:
-                loop.remove_reader(hangups.fileno())
-            with contextlib.suppress(OSError, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_SECONDS):
-                    if not self._status[status.REPLYING]:
-                        launched = int(self._status[status.LAUNCHED])
-                        await loop.sock_sendall(client, wire.frame([cause.to_problem(), launched, None]))
-                    # Closing with bytes unread would reset the connection, and the explanation be lost.
-                    client.shutdown(socket.SHUT_WR)
-                    while await loop.sock_recv(client, 1 << 20):
-                        pass
-
-    def kill(self, cause: Error | None = None) -> None:
-        self._cause = self._cause or cause
+    def kill(self, reason: str, error: Error) -> None:
         if self.state != "ended":
-            self.state = "ended"
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._ending = Ending(reason, error)
+            self._signal()
 
-    def _begin(self, state: str, deadline: float) -> None:
-        self.state = state
-        self._check_deadline(deadline)
-
-    def _check_deadline(self, deadline: float) -> None:
-        """Whatever starts after now expires later than `deadline` from now, so there is no need to poll."""
-        expires, now = self._status[status.EXPIRES], monotonic()
+    def inspect(self, now: float, thoroughly: bool) -> float:
+        """End it if it is overdue, too large or stopped. Returns when it would next be overdue."""
+        expires = self.page.slots[status.EXPIRES]
         if 0 < expires <= now:
-            self.kill(DeadlineExceeded(f"the launch ran past its deadline of {deadline:g} s, and was stopped"))
+            self.kill(
+                "deadline",
+                DeadlineExceeded(f"the launch ran past its deadline of {self._deadline:g} s, and was stopped"),
+            )
+        elif self._overdue <= now:
+            self.kill("deadline", DeadlineExceeded("the worker took too long to answer, and was stopped"))
+        elif thoroughly or not self.page.slots[status.RESTING]:
+            self._inspect_process()
+        return expires if expires > now else math.inf
+
+    def _inspect_process(self) -> None:
+        try:
+            with open(f"/proc/{self.pid}/stat", "rb", buffering=0) as file:
+                facts = file.read(2000).rpartition(b")")[2].split()
+        except OSError:
             return
-        wait = min(expires - now, deadline) if expires else deadline
-        self._watch = asyncio.get_running_loop().call_later(max(wait, _SOONEST_CHECK), self._check_deadline, deadline)
+        if facts[0] == b"T":
+            self.kill("crash", KernelCrashed("the worker was stopped by a signal"))
+        elif (size := int(facts[21]) * mmap.PAGESIZE) > self._limits.memory:
+            cause = (
+                f"the worker was stopped for taking {size} bytes of memory; {wire.limit('memory', self._limits.memory)}"
+            )
+            self.kill("memory", KernelCrashed(cause))
+
+    def _signal(self) -> None:
+        # Until it is waited for, its id cannot go to another process, so this reaches only what it started.
+        self.state = "ended"
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     async def _answer(self) -> tuple[Any, bytes]:
         try:
             return await self._reply
-        except (KernelCrashed, asyncio.CancelledError):
-            self.kill()
+        except KernelCrashed as error:
+            self.kill("crash", error)
+            raise
+        except asyncio.CancelledError:
+            self.kill("hang_up", Overloaded("the launch was given up"))
             raise
         finally:
-            if self._watch:
-                self._watch.cancel()
+            self._overdue = math.inf
             if self.state in ("starting", "busy"):
                 self.state = "idle"
 
-    async def _listen(self) -> Error:
+    async def _listen(self) -> Ending:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._control, limit=1 << 22)
         try:
             while True:
-                size, body_size = wire.PREFIX.unpack(await reader.readexactly(wire.PREFIX.size))
-                verb, *operands = msgpack.unpackb(await reader.readexactly(size))
-                body = await reader.readexactly(body_size)
-                if verb != "done":
-                    self._look_up(verb, operands)
-                elif not self._reply.done():
-                    problem, result = operands
-                    if problem:
-                        self._reply.set_exception(Error.from_problem(problem))
-                    else:
-                        self._reply.set_result((result, body))
-        except (EOFError, OSError, ValueError, TypeError):
+                await self._take_message(reader)
+        except (EOFError, OSError):
             pass
-        # Until it is waited for, its id cannot go to another process, so this reaches only what it started.
-        self.kill()
-        if self._watch:
-            self._watch.cancel()
-        self._writer.close()
+        except Exception:  # A kernel can write anything to this socket.
+            self.kill("crash", KernelCrashed("the worker sent nonsense, and was stopped"))
+        self._signal()
+        self._writer.transport.abort()
         self._door.close()
         code = await asyncio.to_thread(self._process.wait)
-        cause = self._cause or KernelCrashed(_explain_exit(code))
+        said = self._output.close()
+        ending = self._ending or Ending("crash", KernelCrashed(_explain_exit(code) + f", after: {said}" * bool(said)))
         if not self._reply.done():
-            self._reply.set_exception(cause)
-        return cause
+            self._reply.set_exception(ending.error)
+        return ending
+
+    async def _take_message(self, reader: asyncio.StreamReader) -> None:
+        size, body_size = wire.PREFIX.unpack(await reader.readexactly(wire.PREFIX.size))
+        if size > _MAX_QUESTION or body_size > self._limits.body + wire.ENVELOPE:
+            raise ValueError("too large")
+        verb, *operands = msgpack.unpackb(await reader.readexactly(size))
+        body = await reader.readexactly(body_size)
+        if verb == "leaving":
+            reason, problem = operands
+            self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))
+        elif verb != "done":
+            self._overdue += wire.LOAD_DEADLINE
+            self._look_up(verb, operands)
+            await self._writer.drain()
+        elif not self._reply.done():
+            problem, result = operands
+            if problem:
+                self._reply.set_exception(Error.from_problem(problem))
+            else:
+                self._reply.set_result((result, body))
 
     def _look_up(self, verb: str, operands: list[Any]) -> None:
         try:
@@ -176,8 +213,14 @@ class WorkerProcess:
             self._writer.writelines([wire.frame(header, len(body)), body])
 
 
+def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:
+    near, far = socket.socketpair()
+    return ours.enter_context(near), theirs.enter_context(far)
+
+
 def _explain_exit(code: int) -> str:
     if code >= 0:
         return f"the worker exited with status {code}"
     name = signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f"signal {-code}"
-    return f"the worker was killed by {name} ({signal.strsignal(-code)})"
+    hint = "by someone else, or for lack of memory" if name == "SIGKILL" else signal.strsignal(-code)
+    return f"the worker was killed by {name} ({hint})"

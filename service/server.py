@@ -1,54 +1,63 @@
-"""Starts and runs a server."""
+"""Starts a server."""
 
+import contextlib
+import logging
 import os
+import resource
 import socket
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
-from kerndex.formats.errors import Unauthorized, Unavailable
+from kerndex.formats.errors import ArgumentMismatch, Unauthorized, Unavailable
 from kerndex.registry.snapshot import open_snapshot
-from kerndex.service.guard import Guard, is_loopback
+from kerndex.service.guard import is_loopback
+from kerndex.service.logs import log
+from kerndex.service.settings import Settings
 from kerndex.service.supervisor import Supervisor
 
-_DRAIN_SECONDS = 30
+_PER_WORKER = 8
+"""File descriptors."""
 
 
-def serve(path: Path, host: str, port: int, workers: int | None, announce: Callable[[str, int], None]) -> None:
+def serve(path: Path, host: str, port: int, settings: Settings, announce: Callable[[str, int], None]) -> None:
     """Run until SIGINT or SIGTERM. `announce` gets the URL and the number of keys once requests can queue."""
     token = os.environ.get("KERNDEX_TOKEN", "").strip()
     if not token and not is_loopback(host):
         raise Unauthorized(f"anyone who can reach {host} could run kernels here: set KERNDEX_TOKEN first")
+    if not (token.isascii() and token.isprintable()):
+        raise ArgumentMismatch("KERNDEX_TOKEN must be printable ASCII")
+    if any(name.startswith("KERNDEX_") for name in settings.passed):
+        raise ArgumentMismatch("kerndex's own variables are never passed to workers")
+    settings = _within_descriptors(settings)
     source = open_snapshot(path)
     listener = _listen(host, port)
-    supervisor = Supervisor(source, workers)
-    announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", source.count)
+    supervisor = Supervisor(source, settings)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    announce(url, source.count)
+    facts = {
+        "url": url,
+        "registry": path,
+        "keys": source.count,
+        "needs_token": bool(token),
+        "confined": settings.confined,
+    }
+    log(logging.INFO, "started", **facts, limits=settings.limits.model_dump())
 
-    # These imports are most of the start-up, so they come now, while the first workers start too.
-    import uvicorn
+    # This import is most of the start-up, so it comes now, while the first workers start too.
+    from kerndex.service.lifetime import run
 
-    from kerndex.service.app import create_app
-    from kerndex.service.downloads import Downloads
-    from kerndex.service.front import Front
-    from kerndex.service.shortcut import Shortcut
-    from kerndex.service.upgrade import Upgrade
+    run(listener, source, supervisor, settings.limits, token)
+    log(logging.INFO, "stopped")
 
-    guard = Guard(token)
-    front = Front(create_app(source, supervisor), guard, Downloads(source, private=bool(token)))
-    config = uvicorn.Config(
-        front,
-        loop="uvloop",
-        http=cast(Any, partial(Shortcut, front)),
-        ws=cast(Any, partial(Upgrade, supervisor, guard)),
-        lifespan="on",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
-    uvicorn.Server(config).run([listener])
+
+def _within_descriptors(settings: Settings) -> Settings:
+    """Take as many as the system allows, and let no more sockets in than leaves some for the workers."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    most, limits = resource.getrlimit(resource.RLIMIT_NOFILE)[0], settings.limits
+    room = max(most - _PER_WORKER * (2 * limits.connections + (settings.workers or os.cpu_count() or 1)), most // 4)
+    return settings._replace(limits=limits.model_copy(update={"sockets": min(limits.sockets, room)}))
 
 
 def _listen(host: str, port: int) -> socket.socket:

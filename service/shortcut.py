@@ -2,23 +2,26 @@
 
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
+from kerndex.service.connection import Connection
 from kerndex.service.front import Front
+from kerndex.service.settings import Limits
+from kerndex.service.tally import Tally
 
 _LARGEST = 1 << 16
 
 
-class Shortcut(HttpToolsProtocol):
-    """uvicorn's own protocol. Whatever is in any way unusual takes its usual way, to the same `Front`."""
+class Shortcut(Connection):
+    """Whatever is in any way unusual takes uvicorn's usual way, to the same `Front`."""
 
-    def __init__(self, front: Front, **from_uvicorn: Any) -> None:
-        super().__init__(**from_uvicorn)
+    def __init__(self, front: Front, limits: Limits, tally: Tally, **from_uvicorn: Any) -> None:
+        super().__init__(limits, tally, **from_uvicorn)
         self._front, self._answered = front, False
 
     def on_headers_complete(self) -> None:
         self._answered = self._answer()
-        if not self._answered:
+        if self._answered:
+            self.note_head()
+        else:
             # A shortcut earlier in the same read has started the idle timer, which must not cut this one off.
             self._unset_keepalive_if_required()
             super().on_headers_complete()
@@ -43,6 +46,7 @@ class Shortcut(HttpToolsProtocol):
             return False
         answer = self._front.answer("GET", path.decode("latin-1"), query, headers)
         if answer is None or len(answer.body) > _LARGEST:
+            self.scope["state"]["answer"] = answer
             return False
         self.transport.write(answer.whole(self.server_state.default_headers))
         self.on_response_complete()

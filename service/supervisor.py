@@ -1,141 +1,86 @@
-"""Keeps workers ready for each backend, shares some among HTTP launches, and replaces those that end."""
+"""Has a crew for each backend, keeps watch over all workers, and lets them finish when the server stops."""
 
 import asyncio
-import contextlib
 import importlib.util
-import logging
-import os
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from time import monotonic
-from typing import Any
 
-from kerndex.formats.errors import Error, Overloaded, Unavailable
+from kerndex.formats.errors import LimitExceeded, Overloaded
 from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import may_have_gpu
 from kerndex.registry.source import Source
+from kerndex.service import status, wire
+from kerndex.service.crew import Crew
 from kerndex.service.process import WorkerProcess
+from kerndex.service.settings import Settings
+from kerndex.service.tally import Tally
 
-MAX_WORKERS = 128
-_RETRY_SECONDS = 5.0
-
-log = logging.getLogger("kerndex")
-
-
-class Crew:
-    """One backend's workers. A spare has served nobody, so a connection never meets another's traces."""
-
-    def __init__(self, backend: str, source: Source, shared: int) -> None:
-        self.backend, self._source = backend, source
-        self.workers: list[WorkerProcess] = []
-        self.failure: Error | None = None
-        """Why the last worker could not start."""
-        self._retry_at = 0.0
-        self._early: WorkerProcess | None = None
-        self._spare: asyncio.Task[WorkerProcess | None] | None = None
-        self._idle: list[WorkerProcess] = []
-        self._turns = asyncio.Semaphore(shared)
-        self._closed = False
-
-    @property
-    def is_ready(self) -> bool:
-        return not self.failure and any(worker.state in ("idle", "busy", "connected") for worker in self.workers)
-
-    def spawn_early(self) -> None:
-        self._early = WorkerProcess(self.backend, self._source)
-
-    def keep_spare(self) -> None:
-        if self._spare is None and not self._closed and monotonic() >= self._retry_at:
-            self._spare = asyncio.create_task(self._start())
-
-    async def fresh(self) -> WorkerProcess:
-        while True:
-            if len(self.workers) > MAX_WORKERS:
-                raise Overloaded(f"all {MAX_WORKERS} {self.backend} workers are taken")
-            self.keep_spare()
-            starting, self._spare = self._spare, None
-            if starting is None or (worker := await starting) is None:
-                raise Error.from_problem((self.failure or Overloaded("the server is stopping")).to_problem())
-            self.keep_spare()
-            if worker.state == "idle":
-                return worker
-
-    async def launch(self, deadline: float, request: list[Any], body: bytes) -> bytes:
-        arrived = monotonic()
-        async with self._turns:
-            self._idle = [worker for worker in self._idle if worker.state == "idle"]
-            worker = self._idle.pop() if self._idle else await self.fresh()
-            try:
-                return await worker.launch(deadline, [*request, monotonic() - arrived], body)
-            finally:
-                self._idle.append(worker)
-
-    async def close(self) -> None:
-        self._closed = True
-        for worker in self.workers:
-            worker.kill(Overloaded("the server is stopping"))
-        await asyncio.gather(*(worker.ended for worker in self.workers))
-
-    async def _start(self) -> WorkerProcess | None:
-        task, worker = asyncio.current_task(), None
-        try:
-            worker, self._early = self._early or WorkerProcess(self.backend, self._source), None
-            self.workers.append(worker)
-            await worker.start()
-            self.failure = None
-            return worker
-        except (Error, OSError) as error:
-            cause = f"a {self.backend} worker could not start: {error}"
-            self.failure = error if isinstance(error, Unavailable) else Overloaded(cause)
-            self._retry_at = monotonic() + _RETRY_SECONDS
-            if not self._closed and self.failure is not error:
-                log.warning("%s", cause)
-            if self._spare is task:
-                self._spare = None
-            return None
-        finally:
-            if worker:
-                worker.ended.add_done_callback(lambda _: self._forget(worker, task))
-
-    def _forget(self, worker: WorkerProcess, task: object) -> None:
-        self.workers.remove(worker)
-        if self._spare is task:
-            self._spare = None
-            self.keep_spare()
+_ROUND = 0.05
+"""Seconds between looks at the workers. A kernel that allocates flat out takes some 100 MB in that time."""
+_THOROUGH_ROUND = 1.0
+_LULL = 0.5
+"""While draining, a connection that has been quiet for this long is not in the middle of a batch."""
 
 
 class Supervisor:
-    def __init__(self, source: Source, workers: int | None = None) -> None:
-        self._source, self._workers = source, workers
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self.tally = Tally()
         self.crews: dict[str, Crew] = {}
+        self.is_draining = False
         # If this guess is wrong, a worker is started on demand, or says why it cannot be.
         has_cuda = may_have_gpu() and importlib.util.find_spec("cuda") is not None
-        for backend in ["cpu", "cuda"] if has_cuda else ["cpu"]:
+        self._expected = ["cpu", "cuda"] if has_cuda else ["cpu"]
+        for backend in self._expected:
             self.crew(backend).spawn_early()
+
+    @property
+    def workers(self) -> Iterator[WorkerProcess]:
+        return (worker for crew in self.crews.values() for worker in crew.workers)
 
     def crew(self, backend: str) -> Crew:
         kind, index = split_backend(backend)
         name = f"{kind}:{index}" if index else kind
         if name not in self.crews:
-            # Processes take turns on a GPU, so more than one would only cost its memory.
-            shared = self._workers or (len(os.sched_getaffinity(0)) if kind == "cpu" else 1)
-            self.crews[name] = Crew(name, self._source, shared)
+            self.crews[name] = Crew(name, self._source, self._settings, self.tally)
         return self.crews[name]
 
     def readiness(self) -> tuple[bool, dict[str, str]]:
         """Ready if every backend that this machine has can launch; and a word on each backend."""
-        present = [crew for crew in self.crews.values() if not isinstance(crew.failure, Unavailable)]
-        for crew in present:
-            crew.keep_spare()
-        words = {
-            name: "ready" if crew.is_ready else str(crew.failure or "starting") for name, crew in self.crews.items()
-        }
-        return bool(present) and all(crew.is_ready for crew in present), words
+        # One that only a request has named, and that never started, says nothing about the machine.
+        known = {name: crew for name, crew in self.crews.items() if crew.has_started or name in self._expected}
+        words = {name: wire.STOPPING if self.is_draining else crew.trouble or "ready" for name, crew in known.items()}
+        return all(words[name] == "ready" or crew.is_absent for name, crew in known.items()), words
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        for crew in self.crews.values():
-            crew.keep_spare()
-        try:
-            yield
-        finally:
-            await asyncio.gather(*(crew.close() for crew in self.crews.values()))
+    @property
+    def has_connections(self) -> bool:
+        return any(crew.connections for crew in self.crews.values())
+
+    async def close(self) -> None:
+        await asyncio.gather(*(crew.close() for crew in self.crews.values()))
+
+    async def keep_watch(self) -> None:
+        thorough_at = 0.0
+        while True:
+            now = monotonic()
+            if thoroughly := now >= thorough_at:
+                thorough_at = now + _THOROUGH_ROUND
+            soonest = now + _ROUND
+            for crew in self.crews.values():
+                if crew.failure or not crew.has_started:
+                    crew.replenish()
+            for worker in self.workers:
+                if worker.state == "connected":
+                    self._close_if_quiet(worker, now)
+                if worker.state != "ended":
+                    soonest = min(soonest, worker.inspect(now, thoroughly))
+            await asyncio.sleep(soonest - now)
+
+    def _close_if_quiet(self, worker: WorkerProcess, now: float) -> None:
+        slots, idle = worker.page.slots, self._settings.limits.idle
+        quiet = now - (slots[status.RESTING] or now)
+        slots[status.DRAINING] = self.is_draining
+        if self.is_draining and quiet > _LULL:
+            worker.kill("shutdown", Overloaded(wire.STOPPING))
+        elif quiet > idle:
+            worker.kill("idle", LimitExceeded(f"the connection was idle, and was closed; {wire.limit('idle', idle)}"))

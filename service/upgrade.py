@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import os
+import select
 import socket
 from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import httptools
 
-from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
-from kerndex.service import wire
+from kerndex.formats.errors import ArgumentMismatch, Error, NotFound, Overloaded, Unreachable
+from kerndex.service import status, wire
 from kerndex.service.guard import Guard
+from kerndex.service.process import WorkerProcess
 from kerndex.service.responses import Answer, problem
 from kerndex.service.supervisor import Supervisor
+
+_FAREWELL_SECONDS = 10.0
 
 _attending: set[asyncio.Task[None]] = set()
 
@@ -49,22 +53,33 @@ class Upgrade(asyncio.Protocol):
         with client:
             try:
                 backend, deadline = self._read_request()
-                worker = await self._supervisor.crew(backend).fresh()
+                crew = self._supervisor.crew(backend)
+                with crew.connection():
+                    worker = await crew.fresh()
+                    _write(client, self._acceptance())
+                    cause = await _attend(client, worker, deadline)
             except Error as error:
+                if isinstance(error, Overloaded):
+                    self._supervisor.tally.refusals[("connections",)] += 1
                 _write(client, problem(error, (b"connection", b"close")))
                 return
-            headers = [
-                (b"connection", b"Upgrade"),
-                (b"upgrade", b"websocket"),
-                (b"sec-websocket-accept", wire.accept_key(self._headers[b"sec-websocket-key"]).encode()),
-                (b"sec-websocket-protocol", wire.PROTOCOL.encode()),
-            ]
-            _write(client, Answer(101, headers))
-            await worker.attend(client, deadline)
+            await _take_leave(client, worker, cause)
+
+    def _acceptance(self) -> Answer:
+        headers = [
+            (b"connection", b"Upgrade"),
+            (b"upgrade", b"websocket"),
+            (b"sec-websocket-accept", wire.accept_key(self._headers[b"sec-websocket-key"]).encode()),
+            (b"sec-websocket-protocol", wire.PROTOCOL.encode()),
+        ]
+        return Answer(101, headers)
 
     def _read_request(self) -> tuple[str, float]:
         path, _, query = self._url.decode("latin-1").partition("?")
-        self._guard.check(path, self._headers)
+        if refusal := self._guard.refusal(path, self._headers):
+            raise refusal
+        if self._supervisor.is_draining:
+            raise Overloaded(wire.STOPPING)
         if path != "/v1/connect":
             raise NotFound("only /v1/connect upgrades")
         offered = [name.strip() for name in self._headers.get(b"sec-websocket-protocol", b"").split(b",")]
@@ -72,6 +87,38 @@ class Upgrade(asyncio.Protocol):
             raise ArgumentMismatch(f"the upgrade needs a Sec-WebSocket-Key, and the protocol {wire.PROTOCOL}")
         options = dict(parse_qsl(query))
         return options.get("backend", ""), wire.check_deadline(options.get("deadline", wire.DEFAULT_DEADLINE))
+
+
+async def _attend(client: socket.socket, worker: WorkerProcess, deadline: float) -> Error:
+    """The server keeps its own end only to see a hang-up, and to explain the worker's end."""
+    loop = asyncio.get_running_loop()
+    wire.keep_alive(client)
+    worker.hand_over(client, deadline)
+    with select.epoll() as hangups:
+        # A plain reader would wake the server for every launch.
+        hangups.register(client, select.EPOLLRDHUP | select.EPOLLONESHOT)
+
+        def hung_up() -> None:
+            hangups.poll(0)
+            worker.kill("closed" if worker.page.slots[status.RESTING] else "hang_up", Unreachable("the client hung up"))
+
+        loop.add_reader(hangups.fileno(), hung_up)
+        try:
+            return (await asyncio.shield(worker.ended)).error
+        finally:
+            loop.remove_reader(hangups.fileno())
+
+
+async def _take_leave(client: socket.socket, worker: WorkerProcess, cause: Error) -> None:
+    loop, slots = asyncio.get_running_loop(), worker.page.read()
+    with contextlib.suppress(OSError, TimeoutError):
+        async with asyncio.timeout(_FAREWELL_SECONDS):
+            if not slots[status.REPLYING]:
+                await loop.sock_sendall(client, wire.frame(wire.farewell(cause, int(slots[status.LAUNCHED]))))
+            # Closing with bytes unread would reset the connection, and the explanation be lost.
+            client.shutdown(socket.SHUT_WR)
+            while await loop.sock_recv(client, 1 << 18):
+                await asyncio.sleep(0)
 
 
 def _write(client: socket.socket, answer: Answer) -> None:

@@ -1,7 +1,7 @@
 """Arguments and outputs as plain data: nested lists, or a dtype, a shape and bytes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,7 @@ from kerndex.formats.dtypes import BY_ANY_NAME, DType
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
-from kerndex.service.wire import JSON, MAX_BODY
-
-MAX_JSON_ELEMENTS = 1 << 23
+from kerndex.service.wire import JSON, limit
 
 # JSON has no numbers for these, so they travel as strings.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -46,15 +44,17 @@ def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collecti
         arguments[name] = arrays.host_zeros(contract.buffers[name].dtype, shape)
 
 
-def check_answer_size(outputs: list[HostArray], kind: str) -> None:
-    if kind == JSON:
-        # Each element becomes a Python object first, and so does each empty list of an array without elements.
-        size = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs)
-        limit, unit = MAX_JSON_ELEMENTS, "elements in JSON"
-    else:
-        size, limit, unit = sum(array.nbytes for array in outputs), MAX_BODY, "bytes"
-    if size > limit:
-        raise LimitExceeded(f"the outputs take {size} {unit}; the limit is {limit}. kerndex.connect has none")
+def check_answer_size(outputs: list[HostArray], kind: str, limits: Mapping[str, int]) -> None:
+    size = sum(array.nbytes for array in outputs)
+    # Each element of JSON becomes a Python object first, and so does each empty list of an array without elements.
+    elements = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs) * (kind == JSON)
+    for name, amount, unit in (
+        ("allocation", size, "bytes"),
+        ("body", size, "bytes"),
+        ("elements", elements, "elements"),
+    ):
+        if amount > limits[name]:
+            raise LimitExceeded(f"the outputs take {amount} {unit}; {limit(name, limits[name])}")
 
 
 def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:

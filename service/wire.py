@@ -3,19 +3,25 @@
 import base64
 import hashlib
 import math
+import socket
 import struct
 from typing import Any
 
 import msgpack
 
-from kerndex.formats.errors import ArgumentMismatch
+from kerndex.formats.errors import ArgumentMismatch, Error
 
 PROTOCOL = "kerndex.v1"
 PREFIX = struct.Struct("<IQ")
 """A frame starts with the sizes of its msgpack header and of the raw bytes that follow the header."""
 MAX_HEADER = 16 << 20
-MAX_BODY = 256 << 20
-"""Of an HTTP request, and of the payloads or outputs in an answer."""
+MAX_REQUEST_HEADER = 1 << 20
+"""Of a client's frame. Each byte of msgpack can become an object of 64."""
+ENVELOPE = 1 << 14
+"""What an answer may take beyond the limit on its outputs."""
+MAX_KERNELS = 256
+"""That a worker keeps loaded."""
+STOPPING = "the server is stopping"
 
 DEFAULT_DEADLINE = 30.0
 MAX_DEADLINE = 86_400.0
@@ -32,6 +38,23 @@ def frame(header: Any, body_size: int = 0) -> bytes:
     """A frame, up to its body."""
     packed: bytes = msgpack.packb(header)
     return PREFIX.pack(len(packed), body_size) + packed
+
+
+def limit(name: str, value: float) -> str:
+    """The end of every refusal that an operator could prevent."""
+    return f"the server's limit `{name}` is {value:.15g}"
+
+
+def farewell(error: Error, launched: int) -> list[Any]:
+    """A connection's last reply."""
+    return [{**error.to_problem(), "last": True}, launched, None]
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Have the system notice, within half a minute, a peer that has vanished without a word."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def accept_key(key: bytes) -> str:

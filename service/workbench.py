@@ -1,6 +1,7 @@
-"""What a worker does for any client: load kernels, hold arrays, and launch under a deadline."""
+"""What a worker does for any client: load kernels, hold arrays, launch under a deadline, and keep count."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
@@ -13,36 +14,41 @@ from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.binder import Kernel
 from kerndex.launch.local import LocalSession
-from kerndex.service.status import EXPIRES
-from kerndex.service.wire import DEFAULT_DEADLINE, LOAD_DEADLINE
+from kerndex.service import status
+from kerndex.service.status import BOUNDS, BUCKETS, EXPIRES, KERNEL_SECONDS
+from kerndex.service.wire import DEFAULT_DEADLINE, LOAD_DEADLINE, MAX_KERNELS
 
 _POOLED_FROM = 1 << 16
 
 
 class Workbench:
-    def __init__(self, session: LocalSession, status: "memoryview[float]") -> None:
-        self.session, self.status = session, status
+    def __init__(self, session: LocalSession, page: status.Page, limits: Mapping[str, Any]) -> None:
+        self.session, self.slots, self.limits = session, page.slots, limits
         self.deadline = DEFAULT_DEADLINE
         self.kernels: dict[str, Kernel] = {}
+        self._page, self._named = page, ""
         self._synchronize = session.runtime.backend.synchronize
 
     def kernel(self, target: str, version: int | None = None) -> Kernel:
         if kernel := self.kernels.get(target if version is None else f"{target}.v{version}"):
             return kernel
-        self.status[EXPIRES] = monotonic() + max(self.deadline, LOAD_DEADLINE)
+        self._page.kernel = self._named = str(target)
+        self.slots[EXPIRES] = monotonic() + max(self.deadline, LOAD_DEADLINE)
         try:
             kernel = self.session.kernel(target, version)
         finally:
-            self.status[EXPIRES] = 0
-        if len(self.kernels) >= self.session.modules.max_modules:
+            self.slots[EXPIRES] = 0
+        if len(self.kernels) >= MAX_KERNELS:
             del self.kernels[next(iter(self.kernels))]
         self.kernels[kernel.name] = kernel
         return kernel
 
     def launch(self, name: str, call: Callable[..., object], values: Any = ()) -> None:
         """Wait for each launch, so that a fault or an overrun is always that of the call being made."""
-        status = self.status
-        status[EXPIRES] = monotonic() + self.deadline
+        slots = self.slots
+        if name != self._named:
+            self._page.kernel = self._named = name
+        slots[EXPIRES] = (started := monotonic()) + self.deadline
         try:
             call(*values)
             self._synchronize(0)
@@ -50,7 +56,9 @@ class Workbench:
             error.within(name)
             raise
         finally:
-            status[EXPIRES] = 0
+            slots[EXPIRES] = 0
+        slots[KERNEL_SECONDS] += (taken := monotonic() - started)
+        slots[BUCKETS + bisect_left(BOUNDS, taken)] += 1
 
     def host_array(self, dtype: DType, shape: Shape, *, zeroed: bool) -> HostArray:
         """A large one comes from the pool: its pages are mapped already, and pinned if a GPU will read them."""
@@ -62,3 +70,13 @@ class Workbench:
         if zeroed:
             array.view(np.uint8).fill(0)
         return array
+
+    def show_caches(self) -> None:
+        """Too slow for every launch."""
+        slots, runtime = self.slots, self.session.runtime
+        modules, pools = runtime.modules.stats(), [pool.stats() for pool in {runtime.pool, runtime.host_pool}]
+        slots[status.MODULE_HITS], slots[status.MODULE_MISSES] = modules.hits, modules.misses
+        slots[status.MODULE_EVICTIONS], slots[status.MODULE_BYTES] = modules.evictions, modules.payload_bytes
+        slots[status.POOL_HITS], slots[status.POOL_MISSES], _, slots[status.POOL_BYTES] = map(
+            sum, zip(*pools, strict=True)
+        )

@@ -9,6 +9,8 @@ from kerndex.formats.dtypes import DTYPES
 CPU = {"format": "cpu_object", "source": str(KERNELS / "probes.c")}
 CUDA = {"format": "cuda_ptx", "source": str(KERNELS / "probes.cu")}
 CPU_ONLY = {"format": "cpu_object", "source": str(KERNELS / "cpu_only.c")}
+TROUBLE = {"format": "cpu_object", "source": str(KERNELS / "trouble.c"), "flags": ["-fopenmp"]}
+TROUBLES = ["fail", "divide", "recurse", "hoard", "scribble", "say", "babble", "pause_self", "in_parallel"]
 SECOND = str(KERNELS / "second.c")
 SCALARS = ["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f32", "f64"]
 SCALE = ["x: in f32[n]", "y: out f32[n]", "n: u32", "a: f32"]
@@ -88,6 +90,9 @@ PROBES = [
     ),
     probe("packed", SCALE, builds=[{**CPU_ONLY, "abi": "params", "count": "n"}], params=["x", "y", "a"]),
     probe("leave", ["status: i32"], builds=[CPU_ONLY]),
+    *(probe(name, ["y: inout i32[1]"], builds=[TROUBLE]) for name in TROUBLES),
+    probe("attempt", ["result: out i32[1]", "text: in u8[*]", "what: i32", "number: i32"], builds=[TROUBLE]),
+    probe("trap", ["y: inout i32[1]"], builds=[CUDA]),
     probe("nap", ["y: inout i32[1]", "microseconds: u32"], builds=[CPU_ONLY]),
     probe("shared_bytes", ["y: zeroed u32[1]", "size: u32"], builds=[CUDA], shared="size"),
     probe(

@@ -3,9 +3,12 @@
 import http.client
 import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from hypothesis import settings
+from prometheus_client.parser import text_string_to_metric_families
 
 import kerndex
 from kerndex.formats.variant import Variant
@@ -22,8 +27,12 @@ from kerndex.registry.writer import Item, order, write_registry
 ROOT = Path(__file__).parent.parent
 EXAMPLES, KERNELS = ROOT / "examples", ROOT / "tests/kernels"
 KERNDEX = [sys.executable, "-m", "kerndex"]
+FOR_EVER = 2**63
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
+thorough = settings(
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)), derandomize=True, database=None, deadline=None
+)
 needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="nvcc is not installed")
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 needs_gpu = pytest.mark.skipif(not (HAS_GPU and find_nvcc()), reason="there is no NVIDIA GPU, or no nvcc")
@@ -117,6 +126,7 @@ class Reply(NamedTuple):
 class Server(NamedTuple):
     url: str
     process: subprocess.Popen
+    log: Path
 
     @property
     def port(self):
@@ -134,6 +144,24 @@ class Server(NamedTuple):
         finally:
             connection.close()
 
+    def launch(self, name, backend="cpu", deadline=30, **args):
+        return self.request(f"/v1/kernels/{name}/1/launch", {"backend": backend, "args": args, "deadline": deadline})
+
+    def events(self, event=None):
+        lines = map(json.loads, self.log.read_text().split("\n")[:-1])
+        return [line for line in lines if event in (None, line["event"])]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.request("/metrics").body.decode())
+        samples = (each for family in families for each in family.samples if each.name == f"kerndex_{name}")
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def socket(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def pids(self, state=None, backend="cpu"):
+        return {each["pid"] for each in self.workers(state) if each["backend"] == backend}
+
     def workers(self, state=None):
         return [each for each in self.request("/v1/workers").json()["workers"] if state in (None, each["state"])]
 
@@ -141,11 +169,41 @@ class Server(NamedTuple):
 @contextmanager
 def serving(path, *options, **environment):
     command = [*KERNDEX, "serve", path, "--port", "0", *options]
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(
+            command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
+    ):
+        server = Server(process.stdout.readline().split()[-1], process, Path(log.name))
         try:
-            yield Server(process.stdout.readline().split()[-1], process)
+            yield server
         finally:
             process.terminate()
+            process.wait()
+        # Every line is JSON, and none is a failure of the server's own code.
+        assert not [line for line in server.events() if "message" in line]
+
+
+def assert_problem(reply, status, code, phrase=""):
+    problem = reply.json()
+    assert (reply.status, problem["status"], problem["code"]) == (status, status, code), problem
+    assert (reply.headers["Content-Type"], problem["type"]) == ("application/problem+json", f"urn:kerndex:error:{code}")
+    assert phrase in problem["detail"]
+
+
+def read_reply(sock):
+    response = http.client.HTTPResponse(sock)
+    response.begin()
+    return Reply(response.status, response.headers, response.read())
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def one():
+    return np.zeros(1, np.int32)
 
 
 def is_alive(pid):

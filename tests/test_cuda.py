@@ -1,5 +1,7 @@
 """What only a GPU has: its limits, its variants, its streams and its contexts."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -205,3 +207,18 @@ def test_the_callers_context_is_left_as_it_was(here):
 
     with ThreadPoolExecutor(1) as thread:
         assert list(thread.map(launch_under, [False, True])) == [([2, 4], True)] * 2
+
+
+def test_looking_up_leaves_cuda_alone_so_a_forked_child_can_use_it(registry_path, server, backend):
+    script = """if True:
+        import os, sys, kerndex
+        registry = kerndex.open(sys.argv[1])
+        assert list(registry.keys()) and registry.find("demo.saxpy", 1, "cuda").payload
+        assert registry.choose("demo.saxpy", device="sm_90") and "libcuda" not in open("/proc/self/maps").read()
+        if not os.fork():
+            os._exit(int(registry.kernel("test.write", backend="cuda")()[0]))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), registry.kernel("test.write", backend="cuda")()[0])
+        # With CUDA in use here, a worker is still a fresh process.
+        print(kerndex.connect(sys.argv[2], backend="cuda").kernel("test.write")()[0])
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, registry_path, server.url]) == b"2 2\n2\n"

@@ -11,14 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import EXAMPLES, ROOT, cli, needs_nvcc
+from support import EXAMPLES, blocks, cli, needs_nvcc
 
 import kerndex
 from kerndex.registry.toolchain import find_nvcc
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def assert_prints(script, folder):

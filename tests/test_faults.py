@@ -1,26 +1,21 @@
 """Crashes, overruns and hang-ups cost one call and one worker, and nothing else."""
 
+import itertools
+import json
 import os
 import signal
-import socket
-import sys
 import threading
-from pathlib import Path
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import eventually, floats, is_alive, refused, serving, write
+from support import FOR_EVER, assert_problem, eventually, floats, is_alive, needs_gpu, one, refused, serving
 
 import kerndex
-from kerndex.registry.snapshot import IN_BACKGROUND_FROM
 from kerndex.service.channel import Channel
 
-FOR_EVER = 2**63
 CAUSES = {"cpu": "SIGSEGV", "cuda": "CUDA_ERROR_ILLEGAL_ADDRESS"}
-
-
-def one():
-    return np.zeros(1, np.int32)
 
 
 def test_a_crash_costs_the_buffers_but_not_the_connection_or_the_neighbours(server, backend):
@@ -74,21 +69,144 @@ def test_closing_inside_a_batch_runs_what_was_queued(server):
         remote.close()
 
 
-def test_a_kernel_that_exits_is_a_crash(server):
-    with kerndex.connect(server.url, backend="cpu") as remote, refused("kernel_crashed", "exited with status 3"):
-        remote.kernel("test.leave")(3)
+@pytest.mark.parametrize(
+    ("name", "args", "phrases"),
+    [
+        ("test.leave", {"status": 3}, ["exited with status 3"]),
+        ("test.leave", {"status": 0}, ["exited with status 0"]),
+        ("test.fail", {"y": [0]}, ["SIGABRT", "Assertion `*y' failed"]),
+        ("test.divide", {"y": [0]}, ["SIGFPE"]),
+        ("test.recurse", {"y": [0]}, ["SIGSEGV"]),
+        ("test.scribble", {"y": [0]}, []),
+        ("test.pause_self", {"y": [0]}, ["stopped by a signal"]),
+    ],
+)
+def test_every_way_to_die_is_a_crash_with_its_cause(server, name, args, phrases):
+    reply = server.launch(name, **args)
+    for phrase in (name, *phrases):
+        assert_problem(reply, 500, "kernel_crashed", phrase)
+    if name != "test.scribble":  # Which writes to the client's socket too.
+        with kerndex.connect(server.url, backend="cpu") as remote:
+            kernel, count, resident = remote.kernel(name), remote.kernel("test.nap"), remote.put(one())
+            with refused("kernel_crashed", name, *phrases) as caught, remote.batch():
+                count(resident, 0)
+                kernel(args.get("status", one()))
+                count(resident, 0)
+            assert (caught.value.index, count(one(), 0)) == (1, 1)
+    assert server.launch("test.nap", y=[0], microseconds=0).json()["outputs"] == {"y": [1]}
 
 
-def test_http_launches_outlive_crashes_and_deadlines(server, backend):
-    def launch(name, deadline=30, **args):
-        return server.request(f"/v1/kernels/{name}/1/launch", {"backend": backend, "args": args, "deadline": deadline})
+@needs_gpu
+def test_a_trap_on_the_gpu_is_a_crash(server):
+    with kerndex.connect(server.url, backend="cuda") as remote:
+        with refused("kernel_crashed", "test.trap.v1: ", "CUDA_ERROR_"):
+            remote.kernel("test.trap")(one())
+        assert remote.kernel("test.write")()[0] == 2
 
-    crashed = launch("test.crash", y=[0], where=8)
-    assert (crashed.status, crashed.json()["code"]) == (500, "kernel_crashed")
-    assert CAUSES[backend] in crashed.json()["detail"]
-    late = launch("test.spin", 0.3, y=[0], turns=FOR_EVER)
-    assert (late.status, late.json()["code"]) == (504, "deadline_exceeded")
-    assert launch("test.crash", y=[0], where=0).json()["outputs"] == {"y": [1]}
+
+def test_a_runaway_allocation_is_stopped_at_the_limit(registry_path):
+    with serving(registry_path, "--limit", "memory=400MiB") as server, kerndex.connect(server.url, "cpu") as remote:
+        with refused("kernel_crashed", "test.hoard.v1: ", "bytes of memory", "`memory` is 419430400"):
+            remote.kernel("test.hoard")(one())
+        assert_problem(server.launch("test.hoard", y=[0]), 500, "kernel_crashed", "bytes of memory")
+        assert remote.kernel("test.write")()[0] == 2
+
+
+def test_http_launches_outlive_crashes_and_deadlines_and_the_server_stays_ready(server, backend):
+    eventually(lambda: server.request("/readyz").status == 200)
+    assert_problem(server.launch("test.crash", backend, y=[0], where=8), 500, "kernel_crashed", CAUSES[backend])
+    assert server.request("/readyz").status == 200
+    assert_problem(server.launch("test.spin", backend, 0.3, y=[0], turns=FOR_EVER), 504, "deadline_exceeded")
+    assert server.request("/readyz").status == 200
+    assert server.launch("test.crash", backend, y=[0], where=0).json()["outputs"] == {"y": [1]}
+
+
+@pytest.mark.parametrize("padding", [0, 300_000])
+def test_a_client_that_hangs_up_gives_its_worker_back(registry_path, backend, padding):
+    body = json.dumps({"backend": backend, "args": {"y": [0], "turns": FOR_EVER}, "deadline": 1000}) + " " * padding
+    head = (
+        f"POST /v1/kernels/test.spin/1/launch HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    )
+    with serving(registry_path, "--workers", "1") as server:
+        with server.socket() as running, server.socket() as waiting:
+            running.sendall(f"{head}\r\n\r\n{body}".encode())
+            (pid,) = eventually(lambda: server.pids("busy", backend))
+            waiting.sendall(f"{head}\r\n\r\n{body}".encode())
+            eventually(lambda: server.metric("queue_depth") == 1)
+        assert server.launch("test.spin", backend, y=[0], turns=3).json()["outputs"] == {"y": [3]}
+        eventually(lambda: not is_alive(pid))
+        assert server.metric("launches_total", outcome="abandoned") == 2
+
+
+def test_a_killed_worker_fails_the_call_that_it_had_and_no_other(registry_path):
+    with serving(registry_path, "--workers", "1") as server, ThreadPoolExecutor(2) as threads:
+        doomed = threads.submit(server.launch, "test.spin", y=[0], turns=FOR_EVER)
+        (pid,) = eventually(lambda: server.pids("busy"))
+        queued = threads.submit(server.launch, "test.spin", y=[0], turns=2)
+        eventually(lambda: server.metric("queue_depth") == 1)
+        os.kill(pid, signal.SIGKILL)
+        assert_problem(doomed.result(), 500, "kernel_crashed", "SIGKILL")
+        assert queued.result().json()["outputs"] == {"y": [2]}
+        # A worker that has died idle is sent the next launch before the server can know.
+        pid = server.launch("test.threads", n=1, microseconds=0).json()["outputs"]["ids"][0]
+        os.kill(pid, signal.SIGSTOP)
+        assert server.launch("test.spin", y=[0], turns=4).json()["outputs"] == {"y": [4]}
+
+
+def test_a_worker_that_dies_between_calls_costs_only_its_buffers(server):
+    with kerndex.connect(server.url, backend="cpu") as remote:
+        threads, buffer = remote.kernel("test.threads"), remote.put(one())
+        os.kill(pid := int(threads(n=1, microseconds=0)[0]), signal.SIGKILL)
+        eventually(lambda: not os.path.exists(f"/proc/{pid}"))
+        time.sleep(0.3)
+        assert threads(n=1, microseconds=0)[0] != pid
+        with refused("buffer_lost"):
+            buffer.numpy()
+
+
+def test_a_worker_that_dies_in_the_middle_of_a_reply_is_a_crash(server, monkeypatch):
+    with kerndex.connect(server.url, backend="cpu") as remote:
+        pid, large = remote.kernel("test.threads")(n=1, microseconds=0)[0], remote.zeros(1 << 26, "u8")
+        read_into = Channel.read_into
+        with monkeypatch.context() as patch, refused("kernel_crashed", "incomplete"):
+            patch.setattr(Channel, "read_into", lambda *given: os.kill(pid, signal.SIGKILL) or read_into(*given))
+            large.numpy()
+        assert remote.kernel("test.write")()[0] == 2
+
+
+def test_a_server_that_goes_silent_is_unreachable_in_bounded_time(registry_path, monkeypatch):
+    monkeypatch.setattr("kerndex.service.link._GRACE", 0.5)
+    with serving(registry_path) as server, kerndex.connect(server.url, backend="cpu", deadline=0.5) as remote:
+        spin = remote.kernel("test.spin")
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            with refused("unreachable", "no answer for 1 s"):
+                spin(one(), FOR_EVER)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert spin(one(), 3) == 3
+
+
+def test_ctrl_c_at_any_moment_never_gives_a_call_anothers_reply(server):
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    armed, interrupted, usual = False, 0, signal.signal(signal.SIGUSR1, interrupt)
+    with kerndex.connect(server.url, backend="cpu") as remote:
+        scale, main = remote.kernel("test.scale"), threading.main_thread().ident
+        while interrupted < 12:
+            number = interrupted + 1
+            try:
+                assert scale(floats(number), a=1)[0] == number
+                timer = threading.Timer(0.002 + number % 7 / 5000, signal.pthread_kill, [main, signal.SIGUSR1])
+                armed = True
+                timer.start()
+                for each in itertools.count():
+                    assert scale(floats(each), a=-1)[0] == -each
+            except KeyboardInterrupt:
+                armed, interrupted = False, interrupted + 1
+    signal.signal(signal.SIGUSR1, usual)
 
 
 def test_ctrl_c_leaves_no_stale_reply_and_no_spinning_worker(server):
@@ -101,73 +219,3 @@ def test_ctrl_c_leaves_no_stale_reply_and_no_spinning_worker(server):
             spin(one(), FOR_EVER)
         assert spin(one(), 5) == 5
         eventually(lambda: not is_alive(pid))
-
-
-def test_a_worker_checks_requests_for_itself(server):
-    with kerndex.connect(server.url, backend="cpu") as remote:
-        x = remote.put(floats(1, 2))
-        raw = Channel(socket.socket(fileno=os.dup(remote.link._channel.socket.fileno())))
-        for request, code in [
-            ([False, [["launch", "test.scale.v1", [x.reference, {"shape": [2]}, 1000, 1.0]]], []], "argument_mismatch"),
-            ([False, [["launch", "test.scale.v1", [{"shape": [9]}, None, None, 1.0]]], []], "argument_mismatch"),
-            ([False, [["read", [x.reference, 4, 2]]], []], "argument_mismatch"),
-            ([False, [["launch", "test.scale.v1", [x.reference, None, None, 1.0]]], []], "argument_mismatch"),
-            ([False, [["read", 99]], []], "buffer_lost"),
-            ([False, [["dance"]], []], "argument_mismatch"),
-            ("hello", "argument_mismatch"),
-        ]:
-            raw.send(request)
-            assert raw.receive()[0]["code"] == code
-        raw.socket.close()
-        assert x.numpy().tolist() == [1, 2]
-
-
-def test_a_killed_spare_is_replaced_and_idle_workers_rest(registry_path):
-    def spares():
-        return [worker["pid"] for worker in server.workers("idle") if worker["backend"] == "cpu"]
-
-    def cpu_time(pid):
-        return Path(f"/proc/{pid}/schedstat").read_text().split()[0]
-
-    with serving(registry_path) as server:
-        (first,) = eventually(spares)
-        os.kill(first, signal.SIGKILL)
-        (second,) = eventually(lambda: set(spares()) - {first})
-        with kerndex.connect(server.url, backend="cpu") as remote:
-            assert remote.kernel("test.write")()[0] == 2
-            eventually(lambda: cpu_time(second) == (threading.Event().wait(0.2) or cpu_time(second)))
-        eventually(lambda: not is_alive(second))
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_workers_end_with_their_server(registry_path, how):
-    with serving(registry_path) as server, kerndex.connect(server.url, backend="cpu") as remote:
-        kernel = remote.kernel("test.write")
-        pids = [worker["pid"] for worker in server.workers()]
-        server.process.send_signal(how)
-        server.process.wait(30)
-        eventually(lambda: not any(map(is_alive, pids)))
-        with pytest.raises((kerndex.Unreachable, kerndex.Overloaded)):
-            kernel()
-        with refused("unreachable", server.url):
-            kernel()
-
-
-def test_a_worker_that_cannot_start_shows_in_readiness(registry_path, tmp_path):
-    (tmp_path / "numpy.py").write_text("raise SystemExit(7)")
-    with serving(registry_path, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path])) as server:
-        eventually(lambda: b"exited with status 7" in server.request("/readyz").body)
-        assert (server.request("/readyz").status, server.request("/healthz").status) == (503, 200)
-        with refused("overloaded", "could not start"):
-            kerndex.connect(server.url, backend="cpu")
-        (tmp_path / "numpy.py").unlink()
-        eventually(lambda: server.request("/readyz").status == 200)
-
-
-@pytest.mark.parametrize("size", [1000, 2 * IN_BACKGROUND_FROM])
-def test_overwriting_the_file_does_not_reach_a_running_server(tmp_path, size):
-    payload = np.random.default_rng(size).bytes(size)
-    write(tmp_path / "live.kdx", (payload, {}))
-    with serving(tmp_path / "live.kdx") as server:
-        (tmp_path / "live.kdx").write_bytes(b"")
-        assert server.request("/v1/kernels/k/1/cuda_ptx/payload").body == payload

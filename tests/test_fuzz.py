@@ -1,14 +1,13 @@
 """Whatever the parsers are given, they accept it or raise `invalid_artifact`, in time that grows with its length."""
 
-import os
 import re
 import subprocess
 from contextlib import suppress
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
-from support import EXAMPLES, needs_nvcc, nvcc, ptx, variant
+from support import EXAMPLES, needs_nvcc, nvcc, ptx, thorough, variant
 
 import kerndex
 from kerndex.formats.arguments import parse_argument, parse_condition, parse_static
@@ -19,8 +18,6 @@ from kerndex.formats.payloads.ptx import Ptx, loadable_ptx
 from kerndex.formats.payloads.ptx_usage import usages
 from kerndex.formats.variant import Variant
 from kerndex.registry.toolchain import HOST_FAMILY
-
-thorough = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)))
 
 SAXPY = ["x: in f32[n]", "y: inout f32[n]", "n: u32", "a: f32"]
 MODULE = ptx(

@@ -6,20 +6,12 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
-from support import cli, eventually, floats, refused, serving, write
-
-import kerndex
+from support import assert_problem, eventually, floats, serving, write
 
 SAXPY = "/v1/kernels/demo.saxpy/1"
 PAYLOAD = f"{SAXPY}/cpu_object/payload"
+JSON = {"Content-Type": "application/json"}
 MSGPACK = {"Content-Type": "application/msgpack"}
-
-
-def assert_problem(reply, status, code, phrase=""):
-    assert (reply.status, reply.headers["Content-Type"]) == (status, "application/problem+json"), reply.body
-    problem = reply.json()
-    assert (problem["code"], problem["status"], problem["type"]) == (code, status, f"urn:kerndex:error:{code}")
-    assert phrase in problem["detail"]
 
 
 def test_the_list_comes_in_pages(server, registry):
@@ -150,7 +142,7 @@ def test_a_json_number_past_f64_is_not_taken_for_infinity(server, args):
     assert_problem(server.request("/v1/kernels/test.scale/1/launch", body, headers), 422, "argument_mismatch", "f64")
 
 
-@pytest.mark.parametrize(("accept", "n"), [("application/json", 2**23 + 1), ("application/msgpack", 2**26 + 1)])
+@pytest.mark.parametrize(("accept", "n"), [("application/json", 2**24 + 1), ("application/msgpack", 2**26 + 1)])
 def test_outputs_too_large_for_an_answer_are_refused(server, accept, n):
     reply = server.request(
         "/v1/kernels/test.forgetful/1/launch", {"backend": "cpu", "args": {"n": n}}, {"Accept": accept}
@@ -191,12 +183,11 @@ def test_more_launches_than_workers_wait_their_turn(server):
             "n = 9",
         ),
         (f"{SAXPY}/launch", b"{", {"Content-Type": "application/json"}, 422, "argument_mismatch", "not valid"),
-        (f"{SAXPY}/launch", b"[" * 99999, {"Content-Type": "application/json"}, 422, "argument_mismatch", "not valid"),
+        (f"{SAXPY}/launch", b'{"args": NaN}', JSON, 422, "argument_mismatch", '"NaN"'),
+        (f"{SAXPY}/launch", {"backend": "cpu", "args": [1]}, {}, 422, "argument_mismatch", "must be an object"),
         (f"{SAXPY}/launch", b"\xc1", MSGPACK, 422, "argument_mismatch", "not valid"),
         (f"{SAXPY}/launch", b"{}", {"Content-Type": "text/plain"}, 415, "argument_mismatch", "Content-Type"),
         (f"{SAXPY}/launch", b"", {**MSGPACK, "Content-Length": str(1 << 40)}, 413, "limit_exceeded", "bytes"),
-        (PAYLOAD, None, {"Host": "rebound.example"}, 401, "unauthorized", "loopback"),
-        ("/v1/kernels", None, {"Origin": "http://other.example"}, 401, "unauthorized", "other sites"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -218,21 +209,3 @@ def test_the_server_itself_loads_no_kernel_and_no_driver(server, backend):
     maps = Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "memfd:kerndex " not in maps
     assert "libcuda" not in maps
-
-
-def test_a_token_guards_every_door_and_never_reaches_a_worker(registry_path):
-    with serving(registry_path, KERNDEX_TOKEN="s3cret") as server:
-        for path in (PAYLOAD, "/v1/kernels"):
-            assert_problem(server.request(path, headers={"Authorization": "Bearer wrong"}), 401, "unauthorized")
-        with refused("unauthorized", "KERNDEX_TOKEN"):
-            kerndex.connect(server.url, backend="cpu")
-        assert server.request("/healthz").status == 200
-        assert kerndex.open(server.url, token="s3cret").find("demo.saxpy").payload
-        with kerndex.connect(server.url, backend="cpu", token="s3cret") as remote:
-            pid = remote.kernel("test.threads")(n=1, microseconds=0)[0]
-            assert b"s3cret" not in Path(f"/proc/{pid}/environ").read_bytes()
-
-
-def test_listening_beyond_loopback_needs_a_token(tmp_path):
-    # The file is absent, so even a server that failed to refuse would stop before it listened.
-    assert "set KERNDEX_TOKEN" in cli("serve", tmp_path / "absent.kdx", "--host", "0.0.0.0").stderr

@@ -18,3 +18,5 @@ KERNEL cluster_size(uint32_t* y) {
   *y = __clusterSizeInBlocks();
 #endif
 }
+
+KERNEL trap(int32_t* y) { __trap(); }

@@ -1,0 +1,151 @@
+"""An HTTP connection: uvicorn's protocol, with limits on how many there are and on how slow each may be."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
+from kerndex.service import wire
+from kerndex.service.logs import log
+from kerndex.service.responses import problem
+from kerndex.service.settings import Limits
+from kerndex.service.tally import Tally
+
+PROGRESS = 32 << 10
+"""The bytes that a client must send or take in each `slow` seconds, unless it finishes a request."""
+_BYTES_ACKED = struct.Struct("=120xQ")
+"""In Linux's tcp_info. The socket's own buffer hides a reader's progress for megabytes."""
+_LINGER, _MOST_LINGERING = 1.0, 128
+
+_lingering: set["Connection"] = set()
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, limits: Limits, tally: Tally, **from_uvicorn: Any) -> None:
+        super().__init__(**from_uvicorn)
+        self._limits, self._tally = limits, tally
+        self._received = self._heads = 0
+        self._digested = 0
+        """`_received` when the parser last finished a head or passed on some body."""
+        self._mark: tuple[float, int, int] | None = None
+        self._is_refused = False
+        self._on_lost: Callable[[], object] | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, "connection": self}
+        if len(self.connections) > (most := self._limits.sockets):
+            self._refuse("sockets", Overloaded(f"too many sockets are open; {wire.limit('sockets', most)}"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self.app_state = {}
+        _lingering.discard(self)
+        if self._on_lost:
+            self._on_lost()
+
+    def data_received(self, data: bytes) -> None:
+        # The parser keeps an unfinished header whole, however long it grows. Feed it no more than one may take.
+        while data and not self._is_refused and self.transport.get_protocol() is self:
+            room = self._limits.head - (self._received - self._digested)
+            if room <= 0:
+                error = LimitExceeded(f"the request's head is too long; {wire.limit('head', self._limits.head)}")
+                self._refuse("head", error.with_status(431))
+                return
+            piece, data = data[:room], data[room:]
+            self._received += len(piece)
+            super().data_received(piece)
+
+    def on_headers_complete(self) -> None:
+        self.note_head()
+        super().on_headers_complete()
+
+    def note_head(self) -> None:
+        self._digested = self._received
+        self._heads += 1
+
+    def on_body(self, body: bytes) -> None:
+        self._digested = self._received
+        if self.cycle:
+            super().on_body(body)
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse("malformed", ArgumentMismatch("the request is not valid HTTP/1.1").with_status(400))
+
+    @contextlib.contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Inside, the task is cancelled if the client hangs up."""
+        if self.transport.is_closing():
+            raise asyncio.CancelledError
+        self._on_lost = asyncio.current_task().cancel  # type: ignore[union-attr]
+        if not self.pipeline:
+            self.flow.resume_reading()  # The end of a long body may have paused it, and then no hang-up is seen.
+        try:
+            yield
+        finally:
+            self._on_lost = None
+
+    def check_pace(self, now: float) -> None:
+        """Close the connection if the server has waited on its client for too long."""
+        cycle, unsent = self.cycle, self.transport.get_write_buffer_size()
+        is_serving = self.pipeline or (cycle and not cycle.more_body and not cycle.response_complete)
+        if is_serving and not unsent:
+            self._mark = None
+            return
+        moved = self._received + self._acknowledged()
+        if not self._mark or self._heads != self._mark[1] or moved - self._mark[2] >= PROGRESS:
+            self._mark = now, self._heads, moved
+        elif now - self._mark[0] > (slow := self._limits.slow):
+            if self._received == self._digested and not unsent and (not cycle or not cycle.more_body):
+                self.transport.close()  # Merely idle. An answer could be taken for that to its next request.
+            else:
+                self._refuse(
+                    "slow", LimitExceeded(f"the client is too slow; {wire.limit('slow', slow)}").with_status(408)
+                )
+
+    def _acknowledged(self) -> int:
+        try:
+            info = self.transport.get_extra_info("socket").getsockopt(
+                socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size
+            )
+            return int(_BYTES_ACKED.unpack(info)[0])
+        except (OSError, AttributeError, struct.error):
+            return 0
+
+    def _refuse(self, cause: str, error: Error) -> None:
+        if self._is_refused:
+            return
+        self._is_refused = True
+        self._tally.refusals[(cause,)] += 1
+        log(logging.INFO, "refused", cause=cause, client=self.client and self.client[0])
+        self.connections.discard(self)
+        cycle = self.cycle
+        is_answering = self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)
+        if is_answering or self.transport.get_write_buffer_size() or self.transport.is_closing():
+            self.transport.abort()
+            return
+        if cycle:
+            cycle.disconnected = True
+        self.transport.write(problem(error, (b"connection", b"close")).whole())
+        if len(_lingering) >= _MOST_LINGERING:
+            self.transport.close()
+            return
+        # Closing with bytes unread would reset the connection, and the answer might be lost.
+        _lingering.add(self)
+        self.transport.write_eof()
+        self.loop.call_later(_LINGER, self.transport.abort)
+
+
+async def keep_pace(connections: set[Any], slow: float) -> None:
+    while True:
+        await asyncio.sleep(min(slow / 4, 1))
+        now = asyncio.get_running_loop().time()
+        for connection in list(connections):
+            connection.check_pace(now)

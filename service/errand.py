@@ -1,0 +1,45 @@
+"""The worker's side of a plain HTTP launch. Its arrays are made here, so that the server needs no numpy."""
+
+from time import perf_counter
+
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
+from kerndex.service import bodies, status, values, wire
+from kerndex.service.channel import Channel
+from kerndex.service.workbench import Workbench
+
+
+def answer_launch(bench: Workbench, control: Channel, name: str, given: str, wanted: str, queued: float) -> bytes:
+    """The frame's body is the request's `args`. `given` and `wanted` are kinds of body."""
+    limits, arrived = bench.limits, perf_counter()
+    body = control.read_body()
+    received = perf_counter()
+    kernel = bench.kernel(name)
+    loaded = perf_counter()
+    with about("args"):
+        sent = bodies.decode(body, given, limits["elements"], limits["nesting"]) if body else {}
+        if type(sent) is not dict or not all(type(key) is str for key in sent):
+            raise ArgumentMismatch("it must be an object, with each argument by its name")
+    arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
+    values.restore_axes(kernel.contract, arguments, [key for key, value in sent.items() if type(value) is list])
+    # Outputs that the request left out are only address space until the kernel writes to them.
+    call = kernel.bind(**arguments)
+    produced = kernel.contract.name_outputs(call.outputs)
+    values.check_answer_size([array for array in produced.values() if array is not None], wanted, limits)
+    bound = perf_counter()
+    bench.launch(name, call)
+    finished = perf_counter()
+
+    convert = values.to_bytes if wanted == wire.MSGPACK else values.to_lists
+    outputs = {
+        key: None if array is None else convert(kernel.contract.buffers[key].dtype, array)
+        for key, array in produced.items()
+    }
+    grid, block = call.geometry[:2] if call.geometry else ((0, 0, 0), (0, 0, 0))
+    timings = {"queue": queued, "load": loaded - received, "bind": bound - loaded, "run": finished - bound}
+    answer = bodies.encode({"outputs": outputs, "grid": grid, "block": block, "timings": timings}, wanted)
+    if len(answer) > limits["body"] + wire.ENVELOPE:
+        raise LimitExceeded(f"the outputs take {len(answer)} bytes as text; {wire.limit('body', limits['body'])}")
+    bench.slots[status.TRANSFER_SECONDS] += received - arrived + bound - loaded + perf_counter() - finished
+    bench.slots[status.BYTES_IN] += len(body)
+    bench.slots[status.BYTES_OUT] += len(answer)
+    return answer

@@ -1,0 +1,72 @@
+"""The server's log: a JSON object a line, on stderr. No header, query or argument of a request is ever in it."""
+
+import contextlib
+import json
+import logging
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from time import monotonic
+from typing import Any
+
+_LINES_PER_SECOND = 200
+"""For each event, so that neither a stranger nor a kernel can fill a disk at speed."""
+_BACKLOG = 10_000
+
+_logger = logging.getLogger("kerndex")
+
+
+def log(level: int, event: str, **fields: Any) -> None:
+    _logger.log(level, event, extra={"fields": fields})
+
+
+class _Handler(logging.Handler):
+    """Writes from a thread, and drops lines sooner than wait: a full pipe must not stop the server."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: queue.Queue[bytes | None] = queue.Queue(_BACKLOG)
+        self._second, self._counts, self._dropped = 0, dict[str, int](), 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = getattr(record, "fields", None)
+        event = str(record.msg) if fields is not None else record.name
+        if self._second != (second := int(monotonic())):
+            self._second, self._counts = second, {}
+        self._counts[event] = self._counts.get(event, 0) + 1
+        if self.lines.full() or (self._counts[event] > _LINES_PER_SECOND and record.levelno > logging.DEBUG):
+            self._dropped += 1
+            return
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": event,
+            **({"message": self.format(record)} if fields is None else fields),
+            **({"lines_dropped": self._dropped} if self._dropped else {}),
+        }
+        self._dropped = 0
+        self.lines.put_nowait(json.dumps(line, default=str).encode() + b"\n")
+
+    def write_all(self) -> None:
+        while line := self.lines.get():
+            with contextlib.suppress(OSError):
+                while line:
+                    line = line[os.write(2, line) :]
+
+
+@contextlib.contextmanager
+def logging_to_stderr(level: str) -> Iterator[None]:
+    handler = _Handler()
+    logging.getLogger().addHandler(handler)
+    _logger.setLevel(level.upper())
+    writer = threading.Thread(target=handler.write_all, daemon=True)
+    writer.start()
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+        with contextlib.suppress(queue.Full):
+            handler.lines.put_nowait(None)
+        writer.join(1)

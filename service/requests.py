@@ -1,0 +1,112 @@
+"""Takes in a request's body, within the limits, and reads no more of it than the server itself needs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, Overloaded
+from kerndex.service import bodies, wire
+from kerndex.service.settings import Limits
+from kerndex.service.wire import JSON, MSGPACK
+
+_SMALL = 1 << 16
+"""A body up to this size is always let in: the number of sockets bounds those."""
+_NAME = Annotated[str, msgspec.Meta(max_length=1000)]
+
+
+class LaunchRequest(msgspec.Struct, forbid_unknown_fields=True):
+    backend: Annotated[str, msgspec.Meta(max_length=100, description='"cpu", "cuda" or "cuda:N"', examples=["cpu"])]
+    args: msgspec.Raw = msgspec.Raw()
+    """Left as bytes: making objects of a large array would hold up every other request."""
+    deadline: Annotated[float, msgspec.Meta(gt=0, le=wire.MAX_DEADLINE, description="Seconds")] = wire.DEFAULT_DEADLINE
+
+
+class LookupRequest(msgspec.Struct, forbid_unknown_fields=True):
+    keys: Annotated[list[tuple[_NAME, int | _NAME, _NAME]], msgspec.Meta(description="[target, version, format]")]
+
+
+Model = TypeVar("Model", LaunchRequest, LookupRequest)
+
+
+def parse(model: type[Model], body: bytes | bytearray, kind: str, limits: Limits) -> Model:
+    try:
+        return (msgspec.msgpack.decode if kind == MSGPACK else msgspec.json.decode)(body, type=model)
+    except RecursionError:
+        raise bodies.too_deep(limits.nesting) from None
+    except msgspec.ValidationError as error:
+        raise ArgumentMismatch(f"the body: {error!s:.300}") from None
+    except ValueError as error:
+        is_special = kind == JSON and (b"NaN" in body or b"Infinity" in body)
+        hint = '. NaN and infinity are written as the strings "NaN" and "Infinity"' * is_special
+        raise ArgumentMismatch(f"the body is not valid {bodies.NAMES[kind]}: {error!s:.300}{hint}") from None
+
+
+def describe(model: type[Model]) -> dict[str, Any]:
+    """For the OpenAPI schema."""
+    fields = msgspec.structs.fields(model)
+    loose = {"args": Annotated[dict[str, Any], msgspec.Meta(description="Scalars and arrays, by the contract's names")]}
+    schema = {
+        "type": "object",
+        "properties": {each.name: msgspec.json.schema(loose.get(each.name, each.type)) for each in fields},
+        "required": [each.name for each in fields if each.required],
+        "additionalProperties": False,
+    }
+    return {"requestBody": {"required": True, "content": {kind: {"schema": schema} for kind in (JSON, MSGPACK)}}}
+
+
+class Budget:
+    """The bytes of all the bodies that the server holds, on their way in or out."""
+
+    def __init__(self, most: int) -> None:
+        self.held, self._most = 0, most
+
+    def check(self, more: int = 0) -> None:
+        if self.held + more > self._most:
+            raise Overloaded(f"the server holds {self.held} bytes of bodies; {wire.limit('buffered', self._most)}")
+
+    @contextmanager
+    def share(self) -> Iterator["Share"]:
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.held -= share.size
+
+
+class Share:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.size = budget, 0
+
+    def check(self, size: int) -> None:
+        if size > _SMALL:
+            self.budget.check(size - self.size)
+
+    def resize(self, size: int) -> None:
+        self.budget.held += size - self.size
+        self.size = size
+
+
+async def read_body(request: Request, most: int, name: str) -> tuple[bytearray, str]:
+    """The body and its kind. `name` says which limit `most` comes from."""
+    if not (kind := bodies.media_type(request.headers.get("content-type", ""))):
+        raise ArgumentMismatch(f"the Content-Type must be {JSON} or {MSGPACK}").with_status(415)
+    share: Share = request.state.share
+
+    def admit(size: int) -> None:
+        if size > most:
+            raise LimitExceeded(f"the body is over {most} bytes; {name}").with_status(413)
+        share.check(size)
+
+    admit(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    # Only what has come counts, or else promises alone could use up the budget.
+    async for chunk in request.stream():
+        admit(len(body) + len(chunk))
+        body += chunk
+        share.resize(len(body))
+    return body, kind

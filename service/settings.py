@@ -1,0 +1,82 @@
+"""What an operator can set for a server. docs/limits.md has the same table of limits."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+
+from kerndex.formats.errors import ArgumentMismatch, suggest
+
+Size = Annotated[ByteSize, Field(gt=0, lt=2**63)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
+
+
+def _machine_memory() -> int:
+    """Within a container, the container's."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].rpartition(":")[2])
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                sizes.append(int(Path(f"/sys/fs/cgroup{folder}/memory.max").read_text()))
+    return min(sizes)
+
+
+class Limits(BaseModel):
+    model_config = ConfigDict(frozen=True, validate_default=True)
+
+    head: Size = ByteSize(64 << 10)
+    body: Size = ByteSize(256 << 20)
+    buffered: Size = ByteSize(2 << 30)
+    elements: Count = 1 << 24
+    nesting: Annotated[int, Field(gt=0, le=64)] = 32
+    keys: Count = 4096
+    allocation: Size = ByteSize(_machine_memory() // 3)
+    resident: Size = ByteSize(_machine_memory() // 3)
+    gpu_resident: Size = ByteSize(1 << 40)
+    memory: Size = ByteSize(_machine_memory() * 4 // 5)
+    sockets: Count = 10_000
+    connections: Count = 128
+    queue: Annotated[int, Field(ge=0)] = 1024
+    slow: Seconds = 30
+    idle: Seconds = 86_400
+    drain: Seconds = 30
+
+
+def parse_limits(words: Iterable[str]) -> Limits:
+    """Each word is NAME=VALUE, or several of those with commas between."""
+    given = {}
+    for word in filter(str.strip, ",".join(words).split(",")):
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if name.replace("-", "_") not in Limits.model_fields:
+            raise ArgumentMismatch(f"there is no limit {name!r}; {suggest(name, Limits.model_fields)}")
+        if not equals:
+            raise ArgumentMismatch(f"the limit {name} needs a value, as in body=1GiB or queue=100")
+        given[name.replace("-", "_")] = value
+    try:
+        limits = Limits.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise ArgumentMismatch(f"the limit {name} cannot be {given[name]!r}: {problem['msg'].lower()}") from None
+    if limits.buffered >= limits.body:
+        return limits
+    if "buffered" in given:
+        raise ArgumentMismatch(f"the limit buffered is {limits.buffered}, less than one body of {limits.body}")
+    return limits.model_copy(update={"buffered": limits.body})
+
+
+class Settings(NamedTuple):
+    limits: Limits
+    workers: int | None = None
+    """For each backend's HTTP launches."""
+    spares: int | None = None
+    confined: bool = True
+    readable: tuple[str, ...] = ()
+    """What confined workers may read, beside the system's libraries."""
+    passed: tuple[str, ...] = ()
+    """The variables that workers get, beside those that they need."""
