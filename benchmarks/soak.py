@@ -92,7 +92,10 @@ def run(folder):
             workers = web.workers()
             with contextlib.suppress(OSError, statistics.StatisticsError):
                 theirs = [footprint(each["pid"]) for each in workers if each["state"] in ("busy", "connected")]
-                samples.append((*footprint(server.pid), *map(statistics.median, zip(*theirs or [(0, 0)], strict=True))))
+                memory, descriptors = footprint(server.pid)
+                # The number of workers swings with the kills. Each takes four descriptors, and its client two.
+                descriptors -= sum(4 + 2 * (each["state"] == "connected") for each in workers)
+                samples.append((memory, descriptors, *map(statistics.median, zip(*theirs or [(0, 0)], strict=True))))
             with contextlib.suppress(ProcessLookupError):
                 os.kill(chance.choice(workers)["pid"], signal.SIGKILL)
                 kills += 1
@@ -117,7 +120,7 @@ def run(folder):
     )
     names = [
         ("server's memory", "MB"),
-        ("server's descriptors", ""),
+        ("server's own descriptors", ""),
         ("a worker's memory", "MB"),
         ("a worker's descriptors", ""),
     ]

@@ -2,7 +2,7 @@
 
 import ctypes
 import glob
-import importlib
+import importlib.util
 import os
 import struct
 import sys
@@ -45,12 +45,12 @@ def confining(kind: str, readable: Iterable[str]) -> Iterator[None]:
     Files are given up first, since Landlock binds only threads that start later; system calls last, since the CUDA
     driver needs more of them to start than to run.
     """
-    # Whatever lies outside the packages that stay readable must be loaded by now.
-    for name in ("ml_dtypes", f"kerndex.launch.{kind}"):
-        with suppress(ImportError):  # Opening the backend will say so.
-            importlib.import_module(name)
+    # Nothing can be found on sys.path afterwards.
+    with suppress(ImportError):  # Opening the backend will say so.
+        importlib.import_module(f"kerndex.launch.{kind}")
     del os.environ[_ONE_THREAD]
     allowed = dict.fromkeys([*_SYSTEM.split(), *_python_folders(), *_library_path(), *readable], landlock.READ)
+    _find_now_and_load_later("ml_dtypes")
     allowed["/dev/null"] = landlock.WRITE
     if kind == "cuda":
         allowed |= dict.fromkeys([*_FOR_CUDA.split(), *_driver_folders()], landlock.READ)
@@ -88,11 +88,20 @@ def _drop_privileges() -> None:
         raise Unavailable(f"privileges cannot be dropped: {os.strerror(ctypes.get_errno())}")
 
 
+def _find_now_and_load_later(name: str) -> None:
+    """Loading ml_dtypes takes twice as long as all the rest of a worker's start, and few need it."""
+    spec = importlib.util.find_spec(name)
+    if spec and spec.loader and name not in sys.modules:
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
 def _python_folders() -> list[str]:
     """Those whose modules are imported when first used; and the libraries of a Python that brings its own."""
-    packages = (sys.modules.get(name) for name in ("numpy", "cuda"))
     own = [sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "lib")]
-    return [*own, *(folder for package in packages if package for folder in package.__path__)]
+    specs = filter(None, map(importlib.util.find_spec, ("numpy", "ml_dtypes", "cuda")))
+    return [*own, *(folder for spec in specs for folder in spec.submodule_search_locations or ())]
 
 
 def _library_path() -> list[str]:

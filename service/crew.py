@@ -18,8 +18,8 @@ from kerndex.service.settings import Settings
 from kerndex.service.tally import Tally
 
 _FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
-_PATIENCE = 2
-"""Failures to start, in a row, after which a backend counts as down. One may be a stray signal."""
+_KILLS_IN_A_ROW = 10
+"""A worker that is killed as it starts says little about the next. After this many, that counts as a failure."""
 _CORES = len(os.sched_getaffinity(0))
 
 
@@ -39,7 +39,7 @@ class Crew:
         self._waiting: deque[asyncio.Future[WorkerProcess]] = deque()
         self._starting: set[asyncio.Task[None]] = set()
         self._early: WorkerProcess | None = None
-        self._failures, self._retry_at, self._closed = 0, 0.0, False
+        self._failures, self._kills, self._retry_at, self._closed = 0, 0, 0.0, False
 
     @property
     def is_absent(self) -> bool:
@@ -142,7 +142,9 @@ class Crew:
             self.workers.append(worker)
             await worker.start()
         except (Error, OSError) as error:
-            self._failed(error)
+            self._kills += (was_killed := bool(worker and worker.was_killed))
+            if not self._closed and (not was_killed or self._kills >= _KILLS_IN_A_ROW):
+                self._failed(error)
         else:
             self._started(worker)
         self._starting.discard(asyncio.current_task())
@@ -153,7 +155,7 @@ class Crew:
     def _started(self, worker: WorkerProcess) -> None:
         if self.failure or not self.has_started:
             log(logging.INFO, "backend_ready", backend=self.backend, device=worker.device)
-        self.failure, self._failures, self._retry_at, self.has_started = None, 0, 0.0, True
+        self.failure, self._failures, self._kills, self._retry_at, self.has_started = None, 0, 0, 0.0, True
         self._tally.starts[self.backend, "ok"] += 1
         if waiter := next((waiter for waiter in self._waiting if not waiter.done()), None):
             waiter.set_result(worker)
@@ -161,15 +163,12 @@ class Crew:
             self._spares.append(worker)
 
     def _failed(self, error: Exception) -> None:
-        self._failures += _PATIENCE if isinstance(error, Unavailable) else 1
-        if self._closed or self._failures < _PATIENCE:
-            return
         is_absent = isinstance(error, Unavailable) and not self.has_started
-        wait = _LAST_RETRY if is_absent else min(_FIRST_RETRY * 2 ** min(self._failures - _PATIENCE, 16), _LAST_RETRY)
+        wait = _LAST_RETRY if is_absent else min(_FIRST_RETRY * 2 ** min(self._failures, 16), _LAST_RETRY)
         failure = (
             Unavailable(str(error)) if is_absent else Overloaded(f"a {self.backend} worker could not start: {error}")
         )
-        self.failure, self._retry_at = failure, monotonic() + wait
+        self.failure, self._failures, self._retry_at = failure, self._failures + 1, monotonic() + wait
         if is_absent:
             log(logging.INFO, "backend_absent", backend=self.backend, cause=str(error))
         else:

@@ -64,12 +64,14 @@ class WorkerProcess:
                 stdout=printing,
                 stderr=printing,
                 env=confinement.environment(settings.passed),
-                start_new_session=True,
+                process_group=0,  # Not a session, which Linux would schedule as the server's equal however nice it is.
             )
             ours.pop_all()
         self.pid = self._process.pid
         self._output = Output(output, self.pid)
         self._ending: Ending | None = None
+        self.was_killed = False
+        """By someone else."""
         self._deadline, self._overdue = 0.0, monotonic() + _START_SECONDS
 
     async def start(self) -> None:
@@ -170,7 +172,8 @@ class WorkerProcess:
         self._writer.transport.abort()
         self._door.close()
         code = await asyncio.to_thread(self._process.wait)
-        said = self._output.close()
+        said, self.was_killed = self._output.close(), code == -signal.SIGKILL and not self._ending
+        self.page.detach()
         ending = self._ending or Ending("crash", KernelCrashed(_explain_exit(code) + f", after: {said}" * bool(said)))
         if not self._reply.done():
             self._reply.set_exception(ending.error)

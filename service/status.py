@@ -46,7 +46,12 @@ def create_page() -> int:
 
 class Page:
     def __init__(self, descriptor: int) -> None:
-        self._map = mmap.mmap(descriptor, _SIZE)
+        self._map: mmap.mmap | bytearray = mmap.mmap(descriptor, _SIZE)
+        self.slots = memoryview(self._map)[: 8 * SLOTS].cast("d")
+
+    def detach(self) -> None:
+        """Keep a copy, and give up the mapping and its descriptor now."""
+        self._map = bytearray(self._map)
         self.slots = memoryview(self._map)[: 8 * SLOTS].cast("d")
 
     @property

@@ -29,6 +29,8 @@ from kerndex.service.errand import answer_launch
 from kerndex.service.workbench import Workbench
 
 _PR_SET_PDEATHSIG = 1
+_NICENESS = 5
+"""So that busy kernels starve neither the server nor the workers that are starting."""
 
 
 class _Supervisor(Source):
@@ -61,6 +63,7 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     try:
         with nullcontext() if terms["readable"] is None else confining(split_backend(backend)[0], terms["readable"]):
             session = LocalSession(_Supervisor(control), backend)
+            os.nice(_NICENESS)
     except Error as error:
         control.send(("done", error.to_problem(), None))
         return
