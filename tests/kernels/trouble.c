@@ -34,7 +34,7 @@ void hoard(int32_t* y) {
 }
 
 void scribble(int32_t* y) {
-  for (int descriptor = 3; descriptor < 20; descriptor++) *y += write(descriptor, "garbage, and then some more", 27);
+  for (int descriptor = 3; descriptor < 999; descriptor++) *y += write(descriptor, "garbage, and then some more", 27);
   sleep(5);
 }
 
