@@ -132,9 +132,10 @@ class Reader(Source):
 
     def _slot(self, index: int) -> tuple[int, int]:
         position = self._table + SLOT_SIZE * index
-        if not layout.is_sealed(self.view[position : position + SLOT_SIZE], index):
+        tag, start = SLOT.unpack_from(self._map, position)
+        if not layout.is_sealed(self.view[position : position + SLOT_SIZE], index) or start > len(self.view):
             raise self.damaged(f"index slot {index}")
-        return SLOT.unpack_from(self._map, position)
+        return tag, start
 
     def records(self, key: bytes, start: int) -> list[dict[str, Any]]:
         entry = start + len(key)

@@ -15,7 +15,7 @@ from kerndex.formats.errors import Overloaded, Unavailable
 from kerndex.service import landlock, seccomp
 
 _VARIABLES = """
-    HOME LANG LC_ALL LC_CTYPE LD_LIBRARY_PATH
+    HOME TZ LANG LC_ALL LC_CTYPE LD_LIBRARY_PATH
     PYTHONHOME PYTHONPATH PYTHONUSERBASE PYTHONNOUSERSITE PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX
     CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MODULE_LOADING OMP_NUM_THREADS OMP_PROC_BIND OMP_PLACES OMP_STACKSIZE
 """
@@ -26,6 +26,7 @@ _SYSTEM = """
 _FOR_CUDA = "/sys /proc/driver/nvidia /proc/devices /proc/modules /proc/sys/vm /proc/sys/kernel/osrelease"
 _ONE_THREAD = "OPENBLAS_NUM_THREADS"
 """numpy starts threads as it is imported, unless this is 1, and Landlock would not bind those."""
+_AFTERWARDS = f"{_ONE_THREAD}_AFTERWARDS"
 
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITIES_V3, _CAP_DAC_READ_SEARCH = 0x20080522, 1 << 2
@@ -35,7 +36,14 @@ def environment(passed: Iterable[str]) -> dict[str, str]:
     """A worker's. Anything else in the server's may be a secret."""
     chosen = {name: os.environ[name] for name in (*_VARIABLES.split(), *passed) if name in os.environ}
     # One worker could plant code for another in the driver's cache of compiled PTX.
-    return {"CUDA_CACHE_DISABLE": "1", **chosen, _ONE_THREAD: "1"}
+    return {"CUDA_CACHE_DISABLE": "1", **chosen, _ONE_THREAD: "1", _AFTERWARDS: chosen.get(_ONE_THREAD, "")}
+
+
+def settle_environment() -> None:
+    """In a worker, once numpy is imported: a kernel's own OpenBLAS may have threads."""
+    del os.environ[_ONE_THREAD]
+    if wanted := os.environ.pop(_AFTERWARDS):
+        os.environ[_ONE_THREAD] = wanted
 
 
 @contextmanager
@@ -48,8 +56,8 @@ def confining(kind: str, readable: Iterable[str]) -> Iterator[None]:
     # Nothing can be found on sys.path afterwards.
     with suppress(ImportError):  # Opening the backend will say so.
         importlib.import_module(f"kerndex.launch.{kind}")
-    del os.environ[_ONE_THREAD]
-    allowed = dict.fromkeys([*_SYSTEM.split(), *_python_folders(), *_library_path(), *readable], landlock.READ)
+    python = _python_folders()
+    allowed = dict.fromkeys([*_SYSTEM.split(), *python, *_library_path(), *readable], landlock.READ)
     _find_now_and_load_later("ml_dtypes")
     allowed["/dev/null"] = landlock.WRITE
     if kind == "cuda":
@@ -59,7 +67,7 @@ def confining(kind: str, readable: Iterable[str]) -> Iterator[None]:
     with _or_refuse():
         if len(os.listdir("/proc/self/task")) > 1:
             raise Unavailable("something that Python imported has started a thread")
-        _drop_privileges()
+        _drop_privileges([folder for folder in python if os.path.exists(folder)])
         landlock.restrict(allowed)
     yield
     with _or_refuse():
@@ -75,17 +83,27 @@ def _or_refuse() -> Iterator[None]:
         raise Overloaded(f"it cannot be confined: {error}. `kerndex serve --unconfined` does without") from None
 
 
-def _drop_privileges() -> None:
+def _drop_privileges(needed: list[str]) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     header, held = ctypes.create_string_buffer(struct.pack("=Ii", _CAPABILITIES_V3, 0)), (ctypes.c_uint32 * 6)()
     libc.capget(header, held)
-    # root keeps the one by which it reads a Python that another user installed. Landlock binds that too.
-    kept = held[0] & _CAP_DAC_READ_SEARCH
-    zero = ctypes.c_ulong(0)
-    if libc.capset(header, struct.pack("=6I", kept, kept, 0, 0, 0, 0)) or libc.prctl(
-        _PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), zero, zero, zero
-    ):
-        raise Unavailable(f"privileges cannot be dropped: {os.strerror(ctypes.get_errno())}")
+
+    def keep(effective: int, permitted: int) -> None:
+        if libc.capset(header, struct.pack("=6I", effective, permitted, 0, 0, 0, 0)):
+            raise Unavailable(f"capabilities cannot be dropped: {os.strerror(ctypes.get_errno())}")
+
+    # root keeps one only if its Python lies in another user's private folder. Landlock binds that too.
+    keep(0, reading := held[0] & _CAP_DAC_READ_SEARCH)
+    kept = 0 if all(_can_list(folder) for folder in needed) else reading
+    keep(kept, kept)
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _can_list(folder: str) -> bool:
+    """access() would answer by the permitted capabilities."""
+    with suppress(OSError), os.scandir(folder):
+        return True
+    return False
 
 
 def _find_now_and_load_later(name: str) -> None:

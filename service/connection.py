@@ -76,6 +76,12 @@ class Connection(HttpToolsProtocol):
         if self.cycle:
             super().on_body(body)
 
+    def handle_websocket_upgrade(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            self.send_400_response("")  # The socket would be taken from under the answer that is on its way.
+        else:
+            super().handle_websocket_upgrade()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse("malformed", ArgumentMismatch("the request is not valid HTTP/1.1").with_status(400))
 

@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from time import monotonic
 from typing import Any
 
+from kerndex.formats.errors import Corrupt, Error
+
 _LINES_PER_SECOND = 200
 """For each event, so that neither a stranger nor a kernel can fill a disk at speed."""
 _BACKLOG = 10_000
@@ -20,6 +22,12 @@ _logger = logging.getLogger("kerndex")
 
 def log(level: int, event: str, **fields: Any) -> None:
     _logger.log(level, event, extra={"fields": fields})
+
+
+def note_damage(error: Error) -> None:
+    """Its client is told too, but only the operator can mend it."""
+    if isinstance(error, Corrupt) and not error.is_remote:
+        log(logging.ERROR, "registry_damaged", cause=str(error))
 
 
 class _Handler(logging.Handler):

@@ -18,6 +18,7 @@ import msgpack
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, NotFound, Overloaded
 from kerndex.registry.source import Source
 from kerndex.service import confinement, status, wire
+from kerndex.service.logs import note_damage
 from kerndex.service.output import Output
 from kerndex.service.settings import Settings
 
@@ -209,6 +210,7 @@ class WorkerProcess:
             except NotFound:
                 self._send([None, []])
         except Error as error:
+            note_damage(error)
             self._send([error.to_problem(), None])
 
     def _send(self, header: Any, body: bytes | memoryview = b"") -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kerndex.formats.errors import Error
 from kerndex.service import bodies
+from kerndex.service.logs import note_damage
 from kerndex.service.wire import JSON
 
 PROBLEM = "application/problem+json"
@@ -26,6 +27,7 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 
 
 def problem(error: Error, *headers: tuple[bytes, bytes]) -> Answer:
+    note_damage(error)
     body = bodies.encode(error.to_problem(), JSON)
     advice = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}.get(error.status, [])
     described = [(b"content-type", PROBLEM.encode()), (b"content-length", b"%d" % len(body))]

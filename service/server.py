@@ -24,6 +24,8 @@ def serve(path: Path, host: str, port: int, settings: Settings, announce: Callab
     token = os.environ.get("KERNDEX_TOKEN", "").strip()
     if not token and not is_loopback(host):
         raise Unauthorized(f"anyone who can reach {host} could run kernels here: set KERNDEX_TOKEN first")
+    if not token and "KERNDEX_TOKEN" in os.environ:
+        raise Unauthorized("KERNDEX_TOKEN is set but empty, which would let anyone in: give it a value, or unset it")
     if not (token.isascii() and token.isprintable()):
         raise ArgumentMismatch("KERNDEX_TOKEN must be printable ASCII")
     if any(name.startswith("KERNDEX_") for name in settings.passed):

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
-from kerndex.formats.errors import Error
+from kerndex.formats.errors import Error, Unavailable
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.binder import Kernel
@@ -22,11 +22,11 @@ _POOLED_FROM = 1 << 16
 
 
 class Workbench:
-    def __init__(self, session: LocalSession, page: status.Page, limits: Mapping[str, Any]) -> None:
+    def __init__(self, session: LocalSession, page: status.Page, limits: Mapping[str, Any], is_confined: bool) -> None:
         self.session, self.slots, self.limits = session, page.slots, limits
         self.deadline = DEFAULT_DEADLINE
         self.kernels: dict[str, Kernel] = {}
-        self._page, self._named = page, ""
+        self._page, self._named, self._is_confined = page, "", is_confined
         self._synchronize = session.runtime.backend.synchronize
 
     def kernel(self, target: str, version: int | None = None) -> Kernel:
@@ -36,6 +36,10 @@ class Workbench:
         self.slots[EXPIRES] = monotonic() + max(self.deadline, LOAD_DEADLINE)
         try:
             kernel = self.session.kernel(target, version)
+        except Unavailable as error:
+            if self._is_confined and "cannot open shared object" in str(error):
+                raise Unavailable(f"{error}. Workers are confined: the server may need --allow-read") from None
+            raise
         finally:
             self.slots[EXPIRES] = 0
         if len(self.kernels) >= MAX_KERNELS:

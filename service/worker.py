@@ -24,7 +24,7 @@ from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.attendant import Attendant
 from kerndex.service.channel import Channel
-from kerndex.service.confinement import confining
+from kerndex.service.confinement import confining, settle_environment
 from kerndex.service.errand import answer_launch
 from kerndex.service.workbench import Workbench
 
@@ -57,6 +57,7 @@ class _Supervisor(Source):
 
 def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, status_fd: int) -> None:
     _make_expendable()
+    settle_environment()
     for descriptor in (control_fd, door_fd, status_fd):
         os.set_inheritable(descriptor, False)
     control, page = Channel(socket.socket(fileno=control_fd)), status.Page(status_fd)
@@ -67,7 +68,7 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     except Error as error:
         control.send(("done", error.to_problem(), None))
         return
-    bench = Workbench(session, page, terms["limits"])
+    bench = Workbench(session, page, terms["limits"], is_confined=terms["readable"] is not None)
     answer: tuple[Any, ...] = (("done", None, str(session.device)),)
     with session.runtime.backend.current():
         while True:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KERNDEX, assert_problem, eventually, needs_gpu, one, serving
+from support import KERNDEX, assert_problem, built, eventually, needs_gpu, one, serving
 
 import kerndex
 
@@ -82,7 +82,7 @@ def test_every_thread_of_a_worker_is_filtered_and_has_no_privileges(server, back
         remote.kernel("test.write")()
         threads = [task for pid in server.pids("connected", backend) for task in Path(f"/proc/{pid}/task").iterdir()]
         statuses = [dict(line.split(":\t") for line in (task / "status").read_text().splitlines()) for task in threads]
-    assert {(each["Seccomp"], each["NoNewPrivs"], int(each["CapEff"], 16) & ~4) for each in statuses} == {("2", "1", 0)}
+    assert {(each["Seccomp"], each["NoNewPrivs"], int(each["CapEff"], 16)) for each in statuses} == {("2", "1", 0)}
 
 
 def test_an_operator_can_give_workers_a_folder_and_a_variable(registry_path, tmp_path):
@@ -97,6 +97,18 @@ def test_an_operator_can_give_workers_a_folder_and_a_variable(registry_path, tmp
         assert attempt(remote, "read", f"/proc/{server.process.pid}/environ") == errno.EACCES
         pid = remote.kernel("test.threads")(n=1, microseconds=0)[0]
         assert all(b"s3cret" not in Path(f"/proc/{pid}/{part}").read_bytes() for part in ("environ", "cmdline"))
+
+
+def test_a_library_that_confinement_hides_is_explained(tmp_path):
+    (tmp_path / "lib.c").write_text("int get(void) { return 9; }")
+    (tmp_path / "k.c").write_text("int get(void); void k(int* y) { *y = get(); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "lib.c", "-o", "libmine.so"], cwd=tmp_path, check=True)
+    flags = [f"-L{tmp_path}", "-lmine", f"-Wl,-rpath,{tmp_path}"]
+    built(tmp_path, {"format": "cpu_object", "source": tmp_path / "k.c", "flags": flags})
+    with serving(tmp_path / "k.kdx") as server:
+        assert_problem(server.launch("k"), 409, "unavailable", "--allow-read")
+    with serving(tmp_path / "k.kdx", "--allow-read", tmp_path) as server:
+        assert server.launch("k").json()["outputs"] == {"y": [9]}
 
 
 def test_where_landlock_is_missing_nothing_launches_unless_the_operator_says_so(registry_path, monkeypatch):

@@ -1,14 +1,16 @@
 """Who is let in: tokens, browsers, and a proxy that ends TLS."""
 
+import http.client
 import shutil
 import socket
+import ssl
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import ROOT, assert_problem, blocks, cli, eventually, is_alive, one, refused, serving
+from support import ROOT, assert_problem, blocks, cli, eventually, is_alive, one, read_reply, refused, serving
 
 import kerndex
 
@@ -24,6 +26,7 @@ UPGRADE = {
 DOORS = [(PAYLOAD, None, {}), ("/v1/kernels", None, {}), ("/metrics", None, {}), (LAUNCH, {"backend": "cpu"}, {})]
 DOORS += [(CONNECT, None, UPGRADE)]
 NGINX = shutil.which("nginx") or shutil.which("nginx", path=f"/usr/sbin:{ROOT}/.venv/nginx/usr/sbin")
+needs_nginx = pytest.mark.skipif(not (NGINX and shutil.which("openssl")), reason="nginx or openssl is not installed")
 
 
 def test_a_token_guards_every_door_and_is_never_logged(registry_path):
@@ -45,11 +48,15 @@ def test_a_token_guards_every_door_and_is_never_logged(registry_path):
         assert "s3cre" not in server.log.read_text()
 
 
-@pytest.mark.parametrize("token", ["", "  "])
+def test_an_empty_token_is_not_taken_for_none(tmp_path):
+    assert "is set but empty" in cli("serve", tmp_path / "absent.kdx", KERNDEX_TOKEN=" ").stderr
+
+
+@pytest.mark.parametrize("token", [{}, {"KERNDEX_TOKEN": ""}])
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "localhost.example"])
 def test_listening_beyond_loopback_needs_a_token(tmp_path, host, token):
     # The file is absent, so even a server that failed to refuse would stop before it listened.
-    assert "set KERNDEX_TOKEN" in cli("serve", tmp_path / "absent.kdx", "--host", host, KERNDEX_TOKEN=token).stderr
+    assert "set KERNDEX_TOKEN" in cli("serve", tmp_path / "absent.kdx", "--host", host, **token).stderr
 
 
 @pytest.mark.parametrize(
@@ -125,7 +132,16 @@ def nginx(folder, server, idle="1d"):
             process.terminate()
 
 
-@pytest.mark.skipif(not (NGINX and shutil.which("openssl")), reason="nginx or openssl is not installed")
+@needs_nginx
+def test_a_server_without_a_token_refuses_all_that_comes_through_the_proxy(server, tmp_path):
+    with nginx(tmp_path, server) as url:
+        trusting = ssl.create_default_context(cafile=tmp_path / "cert.pem")
+        with closing(http.client.HTTPSConnection(url.removeprefix("https://"), context=trusting)) as connection:
+            connection.request("GET", PAYLOAD, headers={"Host": "localhost"})
+            assert connection.getresponse().status == 401
+
+
+@needs_nginx
 def test_everything_works_through_nginx_with_tls(registry_path, tmp_path, monkeypatch):
     with serving(registry_path, KERNDEX_TOKEN="s3cret") as server, nginx(tmp_path, server, idle="2s") as url:
         with refused("unreachable", "CERTIFICATE_VERIFY_FAILED"):
@@ -147,3 +163,17 @@ def test_everything_works_through_nginx_with_tls(registry_path, tmp_path, monkey
             pid = remote.kernel("test.threads")(n=1, microseconds=0)[0]
             eventually(lambda: not is_alive(pid))
             assert nap(one(), 0) == 1
+
+
+def test_an_upgrade_behind_an_unanswered_request_takes_no_worker_and_leaves_no_launch(server):
+    body = b'{"backend": "cpu", "args": {"y": [0], "turns": 9000000000000000000}, "deadline": 1000}'
+    launch = (
+        b"POST /v1/kernels/test.spin/1/launch HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    )
+    upgrade = f"GET {CONNECT} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in UPGRADE.items())
+    with server.socket() as sock:
+        sock.sendall(launch % len(body) + body)
+        eventually(lambda: server.pids("busy"))
+        sock.sendall(f"{upgrade}\r\n".encode())
+        assert read_reply(sock).status == 400
+    eventually(lambda: not server.pids("busy"))

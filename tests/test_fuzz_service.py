@@ -12,7 +12,7 @@ import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import floats, serving, thorough, write
+from support import floats, refused, serving, thorough, write
 
 import kerndex
 from kerndex.registry import layout
@@ -224,3 +224,14 @@ def test_a_file_whose_checksums_all_pass_still_gives_only_kerndex_errors(intact,
         ):
             with suppress(kerndex.Error):
                 use()
+
+
+def test_a_sealed_slot_that_points_far_past_the_end_is_corrupt(intact, tmp_path):
+    data = bytearray(intact[1])
+    _, _, bits, _, table, *_ = layout.HEADER.unpack_from(data)
+    for index in range(1 << bits):
+        tag, _ = layout.SLOT.unpack_from(data, at := table + layout.SLOT_SIZE * index)
+        data[at : at + layout.SLOT_SIZE] = layout.seal(layout.SLOT.pack(tag, 2**64 - 1), index)
+    (tmp_path / "k.kdx").write_bytes(data)
+    with refused("corrupt", "index slot"):
+        kerndex.open(tmp_path / "k.kdx").find("k1", 1, "cuda_ptx")

@@ -140,4 +140,5 @@ def test_a_damaged_payload_is_never_run_and_spoils_no_other(registry, registry_p
         assert_problem(server.launch("demo.saxpy", x=[1], y=[1], a=1), 500, "corrupt", "demo.saxpy")
         with refused("corrupt", "demo.saxpy"):
             remote.kernel("demo.saxpy")
+        assert "demo.saxpy" in eventually(lambda: server.events("registry_damaged"))[0]["cause"]
         assert remote.kernel("test.write")()[0] == 2
