@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -42,7 +43,7 @@ def create_app(source: Source, supervisor: Supervisor, limits: Limits, metrics: 
         redoc_url=None,
         redirect_slashes=False,
         responses={"default": problem},
-        exception_handlers=dict.fromkeys(failures, _refusal),
+        exception_handlers=dict.fromkeys(failures, partial(_refusal, supervisor.tally)),
     )
     _add_launch_routes(app, source, supervisor, limits)
     _add_registry_routes(app, source, supervisor.tally, limits)
@@ -122,14 +123,14 @@ def _add_launch_routes(app: FastAPI, source: Source, supervisor: Supervisor, lim
     )
     async def launch(request: Request, target: str, version: str) -> Response:
         """Run a kernel once, on a shared worker."""
-        name, crew, outcome = None, None, Error.code
+        name, crew, outcome, most = None, None, Error.code, wire.limit("body", limits.body)
         try:
             name = source.artifacts(target, version)[0].key.name
-            body, given = await requests.read_body(request, limits.body, wire.limit("body", limits.body))
+            body, given = await requests.read_body(request, limits.body, f"kerndex.connect takes more, but {most}")
             asked, wanted = requests.parse(LaunchRequest, body, given, limits), _wanted(request, given)
             with about(name), request.state.connection.cancelling():
-                crew, admit = supervisor.crew(asked.backend), request.state.share.budget.check
-                answer = await crew.launch(asked.deadline, [name, given, wanted], memoryview(asked.args), admit)
+                crew = supervisor.crew(asked.backend)
+                answer = await crew.launch(asked.deadline, [name, given, wanted], memoryview(asked.args))
             outcome = "ok"
             return Response(answer, media_type=wanted)
         except Error as error:
@@ -194,13 +195,15 @@ def _invalid(error: RequestValidationError) -> Error:
     return ArgumentMismatch("; ".join(parts))
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+async def _refusal(tally: Tally, request: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, RequestValidationError):
         error = _invalid(error)
     elif isinstance(error, HTTPException):
         kind, headers = NotFound if error.status_code == 404 else ArgumentMismatch, dict(error.headers or {})
         error = kind(f"{request.method} {request.scope['path']}: {error.detail}").with_status(error.status_code)
+    elif isinstance(error, Error):
+        tally.refused(wire.limit_named(error))
     elif isinstance(error, ClientDisconnect):
         error = ArgumentMismatch("the body was cut short")
     answer = responses.problem(error if isinstance(error, Error) else Error("the server failed; its log has the cause"))

@@ -55,7 +55,7 @@ class Attendant:
         except BadFrame as bad:
             return ArgumentMismatch(str(bad))
         except TimeoutError:
-            return LimitExceeded(f"the client stalled in a frame; {wire.limit('slow', self._bench.limits['slow'])}")
+            return self._past("slow", "the client stalled in a frame")
         except OSError:
             return Unreachable("the client hung up")
 
@@ -141,9 +141,8 @@ class Attendant:
     def _keep(self, handle: int, dtype: DType, shape: Shape, make: Callable[[], Buffer]) -> None:
         self._free(handle)
         size, held = max(arrays.size_of(dtype, shape), _LEAST_BUFFER), int(self._slots[status.RESIDENT_BYTES])
-        if held + size > (most := self._bench.limits[self._resident_limit]):
-            limit = wire.limit(self._resident_limit, most)
-            raise LimitExceeded(f"the connection's buffers take {held} bytes, and this one {size}; {limit}")
+        if held + size > self._bench.limits[self._resident_limit]:
+            raise self._past(self._resident_limit, f"the connection's buffers take {held} bytes, and this one {size}")
         self._buffers[handle] = make()
         self._slots[status.RESIDENT_BYTES] += size
 
@@ -164,7 +163,7 @@ class Attendant:
     def _resident(self, reference: Any) -> Buffer:
         handle, *rows = reference if type(reference) is list else [reference]
         if handle not in self._buffers:
-            raise BufferLost("the buffer is gone: its worker was replaced, or the batch that made it failed")
+            raise BufferLost("the buffer is gone: a fault, a restart or idleness ended its worker, or its batch failed")
         buffer = self._buffers[handle]
         if not rows:
             return buffer
@@ -192,6 +191,10 @@ class Attendant:
 
     def _host_array(self, dtype: DType, shape: Shape, *, zeroed: bool) -> HostArray:
         self._allocated += arrays.size_of(dtype, shape)
-        if self._allocated > (most := self._bench.limits["allocation"]):
-            raise LimitExceeded(f"the call's arrays take {self._allocated} bytes; {wire.limit('allocation', most)}")
+        if self._allocated > self._bench.limits["allocation"]:
+            raise self._past("allocation", f"the call's arrays take {self._allocated} bytes")
         return self._bench.host_array(dtype, shape, zeroed=zeroed)
+
+    def _past(self, limit: str, cause: str) -> LimitExceeded:
+        self._slots[status.REFUSALS[limit]] += 1
+        return LimitExceeded(f"{cause}; {wire.limit(limit, self._bench.limits[limit])}")

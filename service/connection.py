@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 import struct
 from collections.abc import Callable, Iterator
@@ -12,7 +11,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
 from kerndex.service import wire
-from kerndex.service.logs import log
 from kerndex.service.responses import problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
@@ -129,8 +127,7 @@ class Connection(HttpToolsProtocol):
         if self._is_refused:
             return
         self._is_refused = True
-        self._tally.refusals[(cause,)] += 1
-        log(logging.INFO, "refused", cause=cause, client=self.client and self.client[0])
+        self._tally.refused(cause, client=self.client and self.client[0])
         self.connections.discard(self)
         cycle = self.cycle
         is_answering = self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)

@@ -4,18 +4,19 @@ import asyncio
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded, Unavailable
 from kerndex.registry.source import Source
-from kerndex.service import wire
+from kerndex.service import status, wire
+from kerndex.service.budget import Budget
 from kerndex.service.logs import log
 from kerndex.service.process import NotTaken, WorkerProcess
 from kerndex.service.settings import Settings
-from kerndex.service.tally import Tally
+from kerndex.service.tally import FAULTS, Tally
 
 _FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
 _KILLS_IN_A_ROW = 10
@@ -24,7 +25,8 @@ _CORES = len(os.sched_getaffinity(0))
 
 
 class Crew:
-    def __init__(self, backend: str, source: Source, settings: Settings, tally: Tally) -> None:
+    def __init__(self, backend: str, source: Source, settings: Settings, tally: Tally, budget: Budget) -> None:
+        self._budget = budget
         self.backend, self._source, self._settings, self._tally = backend, source, settings, tally
         self.workers: list[WorkerProcess] = []
         self.failure: Error | None = None
@@ -51,6 +53,8 @@ class Crew:
         """Why a launch would not be served now."""
         if self.failure or not self.has_started:
             return str(self.failure or "starting")
+        if self._budget.is_spent:
+            return "the server holds too many bodies"
         return "its queue is full" if self._turns.locked() and self.queued >= self._settings.limits.queue else None
 
     def spawn_early(self) -> None:
@@ -96,10 +100,7 @@ class Crew:
         finally:
             self.connections -= 1
 
-    async def launch(
-        self, deadline: float, request: list[Any], body: bytes | memoryview, admit: Callable[[], None]
-    ) -> bytes:
-        """`admit` may still refuse the launch, when its turn has come."""
+    async def launch(self, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes:
         if self._turns.locked() and self.queued >= (most := self._settings.limits.queue):
             raise Overloaded(
                 f"all {self.backend} workers are busy, and {most} launches wait; {wire.limit('queue', most)}"
@@ -111,7 +112,7 @@ class Crew:
         finally:
             self.queued -= 1
         try:
-            admit()
+            self._budget.check()  # Its answer will need room too.
             while True:
                 self._shared = [worker for worker in self._shared if worker.state == "idle"]
                 worker = self._shared.pop() if self._shared else await self.fresh()
@@ -156,7 +157,7 @@ class Crew:
         if self.failure or not self.has_started:
             log(logging.INFO, "backend_ready", backend=self.backend, device=worker.device)
         self.failure, self._failures, self._kills, self._retry_at, self.has_started = None, 0, 0, 0.0, True
-        self._tally.starts[self.backend, "ok"] += 1
+        self._tally.started(self.backend)
         if waiter := next((waiter for waiter in self._waiting if not waiter.done()), None):
             waiter.set_result(worker)
         else:
@@ -186,7 +187,8 @@ class Crew:
         if worker.device:
             reason, error = ending = worker.ended.result()
             self._tally.retire(worker, ending)
-            level = logging.WARNING if reason in ("crash", "deadline", "memory") else logging.DEBUG
+            was_cut_short = reason == "shutdown" and worker.page.slots[status.EXPIRES]
+            level = logging.WARNING if reason in FAULTS or was_cut_short else logging.DEBUG
             fields = {"backend": self.backend, "pid": worker.pid, "transport": worker.transport, "reason": reason}
             log(level, "worker_ended", **fields, kernel=worker.page.kernel or None, cause=str(error))
         self.replenish()

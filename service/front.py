@@ -4,9 +4,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kerndex.formats.errors import Error
 from kerndex.service import downloads
+from kerndex.service.budget import Budget
 from kerndex.service.downloads import Downloads
 from kerndex.service.guard import Guard
-from kerndex.service.requests import Budget
 from kerndex.service.responses import Answer, problem
 from kerndex.service.tally import Tally
 

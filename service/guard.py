@@ -2,14 +2,12 @@
 
 import hmac
 import ipaddress
-import logging
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import sha256
 from urllib.parse import urlsplit
 
 from kerndex.formats.errors import Unauthorized
-from kerndex.service.logs import log
 from kerndex.service.tally import Tally
 
 _OPEN_PATHS = ("/healthz", "/readyz")
@@ -28,8 +26,7 @@ class Guard:
     def refusal(self, path: str, headers: Mapping[bytes, bytes]) -> Unauthorized | None:
         if not (cause := self._objection(path, headers)):
             return None
-        self._tally.refusals[(cause,)] += 1
-        log(logging.INFO, "refused", cause=cause)
+        self._tally.refused(cause)
         return Unauthorized(_REFUSALS[cause])
 
     def _objection(self, path: str, headers: Mapping[bytes, bytes]) -> str | None:

@@ -17,7 +17,6 @@ from kerndex.service.front import Front
 from kerndex.service.guard import Guard
 from kerndex.service.logs import log
 from kerndex.service.metrics import Metrics
-from kerndex.service.requests import Budget
 from kerndex.service.settings import Limits
 from kerndex.service.shortcut import Shortcut
 from kerndex.service.supervisor import Supervisor
@@ -28,9 +27,9 @@ _LAST_WORDS = 1.0
 
 
 def run(listener: socket.socket, source: Source, supervisor: Supervisor, limits: Limits, token: str) -> None:
-    tally, budget = supervisor.tally, Budget(limits.buffered)
+    tally, budget = supervisor.tally, supervisor.budget
     guard = Guard(token, tally)
-    metrics = Metrics(supervisor, lambda: len(server.server_state.connections), lambda: budget.held)
+    metrics = Metrics(supervisor, lambda: len(server.server_state.connections))
     app = create_app(source, supervisor, limits, metrics)
     front = Front(app, guard, Downloads(source, private=bool(token)), budget, tally)
     config = uvicorn.Config(

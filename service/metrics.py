@@ -19,8 +19,8 @@ Values = Mapping[Any, float]
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, sockets: Callable[[], int], buffered: Callable[[], int]) -> None:
-        self._supervisor, self._sockets, self._buffered = supervisor, sockets, buffered
+    def __init__(self, supervisor: Supervisor, sockets: Callable[[], int]) -> None:
+        self._supervisor, self._sockets = supervisor, sockets
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -44,7 +44,11 @@ class Metrics(Collector):
 
         yield _counter("lookups", "Look-ups, with each key of a batch as one", "route outcome", tally.lookups)
         yield _counter("launches", "Launches", "backend transport outcome", _launches(tally.launches, pages))
-        yield _counter("refusals", "Clients turned away at the door", "cause", tally.refusals)
+        refusals = Counter(tally.refusals)
+        refusals.update(
+            {(name,): int(sum(page[slot] for page in pages.values())) for name, slot in status.REFUSALS.items()}
+        )
+        yield _counter("refusals", "Requests refused by the guard or by a limit", "cause", refusals)
         kernel_times = {key: [*page[status.BUCKETS :], page[status.KERNEL_SECONDS]] for key, page in pages.items()}
         yield _histogram("kernel_seconds", "Finished launches", "backend transport", kernel_times)
         yield _histogram("queue_seconds", "HTTP launches' waits", "backend", {(b,): w for b, w in tally.waits.items()})
@@ -70,7 +74,7 @@ class Metrics(Collector):
         yield _gauge("workers", "Worker processes", "backend state", every)
         yield _gauge("queue_depth", "HTTP launches that wait", "backend", {(b,): c.queued for b, c in crews.items()})
         yield _gauge("sockets", "Open HTTP connections", "", {(): self._sockets()})
-        yield _gauge("buffered_bytes", "Bodies that the server holds", "", {(): self._buffered()})
+        yield _gauge("buffered_bytes", "Bodies that the server holds", "", {(): supervisor.budget.held})
         yield _gauge("ready", "1 if /readyz answers 200", "", {(): supervisor.readiness()[0]})
 
 

@@ -1,19 +1,16 @@
 """Takes in a request's body, within the limits, and reads no more of it than the server itself needs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
-from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, Overloaded
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
 from kerndex.service import bodies, wire
+from kerndex.service.budget import Share
 from kerndex.service.settings import Limits
 from kerndex.service.wire import JSON, MSGPACK
 
-_SMALL = 1 << 16
-"""A body up to this size is always let in: the number of sockets bounds those."""
 _NAME = Annotated[str, msgspec.Meta(max_length=1000)]
 
 
@@ -55,40 +52,6 @@ def describe(model: type[Model]) -> dict[str, Any]:
         "additionalProperties": False,
     }
     return {"requestBody": {"required": True, "content": {kind: {"schema": schema} for kind in (JSON, MSGPACK)}}}
-
-
-class Budget:
-    """The bytes of all the bodies that the server holds, on their way in or out."""
-
-    def __init__(self, most: int) -> None:
-        self.held, self._most = 0, most
-
-    def check(self, more: int = 0) -> None:
-        if self.held + more > self._most:
-            raise Overloaded(f"the server holds {self.held} bytes of bodies; {wire.limit('buffered', self._most)}")
-
-    @contextmanager
-    def share(self) -> Iterator["Share"]:
-        share = Share(self)
-        try:
-            yield share
-        finally:
-            self.held -= share.size
-
-
-class Share:
-    """One request's part of the budget."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.size = budget, 0
-
-    def check(self, size: int) -> None:
-        if size > _SMALL:
-            self.budget.check(size - self.size)
-
-    def resize(self, size: int) -> None:
-        self.budget.held += size - self.size
-        self.size = size
 
 
 async def read_body(request: Request, most: int, name: str) -> tuple[bytearray, str]:

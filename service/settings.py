@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, GetPydanticSchema, ValidationError
 
 from kerndex.formats.errors import ArgumentMismatch, suggest
 
-Size = Annotated[ByteSize, Field(gt=0, lt=2**63)]
+Size = Annotated[int, GetPydanticSchema(lambda _, handler: handler(ByteSize)), Field(gt=0, lt=2**63)]
+"""Bytes, or text such as "1GiB"."""
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 
@@ -26,19 +27,24 @@ def _machine_memory() -> int:
     return min(sizes)
 
 
+_MACHINE = _machine_memory()
+
+
 class Limits(BaseModel):
+    """The defaults that follow `memory` keep what they allow from passing it."""
+
     model_config = ConfigDict(frozen=True, validate_default=True)
 
-    head: Size = ByteSize(64 << 10)
-    body: Size = ByteSize(256 << 20)
-    buffered: Size = ByteSize(2 << 30)
-    elements: Count = 1 << 24
+    head: Size = 64 << 10
+    memory: Annotated[Size, Field(ge=64 << 20)] = _MACHINE * 4 // 5
+    allocation: Size = Field(default_factory=lambda earlier: earlier["memory"] * 2 // 5)
+    resident: Size = Field(default_factory=lambda earlier: earlier["memory"] * 2 // 5)
+    gpu_resident: Size = 1 << 40
+    body: Size = Field(default_factory=lambda earlier: min(256 << 20, earlier["memory"] // 8))
+    buffered: Size = Field(default_factory=lambda earlier: max(earlier["body"], min(2 << 30, _MACHINE // 8)))
+    elements: Count = Field(default_factory=lambda earlier: min(1 << 24, earlier["memory"] // 256))
     nesting: Annotated[int, Field(gt=0, le=64)] = 32
     keys: Count = 4096
-    allocation: Size = ByteSize(_machine_memory() // 3)
-    resident: Size = ByteSize(_machine_memory() // 3)
-    gpu_resident: Size = ByteSize(1 << 40)
-    memory: Size = ByteSize(_machine_memory() * 4 // 5)
     sockets: Count = 10_000
     connections: Count = 128
     queue: Annotated[int, Field(ge=0)] = 1024
@@ -63,11 +69,9 @@ def parse_limits(words: Iterable[str]) -> Limits:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         raise ArgumentMismatch(f"the limit {name} cannot be {given[name]!r}: {problem['msg'].lower()}") from None
-    if limits.buffered >= limits.body:
-        return limits
-    if "buffered" in given:
+    if limits.buffered < limits.body:
         raise ArgumentMismatch(f"the limit buffered is {limits.buffered}, less than one body of {limits.body}")
-    return limits.model_copy(update={"buffered": limits.body})
+    return limits
 
 
 class Settings(NamedTuple):

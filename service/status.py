@@ -26,6 +26,8 @@ KERNEL_SECONDS, TRANSFER_SECONDS, BYTES_IN, BYTES_OUT = (next(_slots) for _ in r
 MODULE_HITS, MODULE_MISSES, MODULE_EVICTIONS, POOL_HITS, POOL_MISSES = (next(_slots) for _ in range(5))
 FAILURES = {code: next(_slots) for code in (Error.code, *(kind.code for kind in Error.__subclasses__()))}
 """A connection's launches, by their error's code."""
+REFUSALS = {name: next(_slots) for name in ("allocation", "resident", "gpu_resident", "slow")}
+"""On a connection, by the limit."""
 BOUNDS = (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
 BUCKETS = next(_slots)
 """The first of the counts of finished launches that took up to each bound, and then longer."""

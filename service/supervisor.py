@@ -10,6 +10,7 @@ from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import may_have_gpu
 from kerndex.registry.source import Source
 from kerndex.service import status, wire
+from kerndex.service.budget import Budget
 from kerndex.service.crew import Crew
 from kerndex.service.process import WorkerProcess
 from kerndex.service.settings import Settings
@@ -25,7 +26,7 @@ _LULL = 0.5
 class Supervisor:
     def __init__(self, source: Source, settings: Settings) -> None:
         self._source, self._settings = source, settings
-        self.tally = Tally()
+        self.tally, self.budget = Tally(), Budget(settings.limits.buffered)
         self.crews: dict[str, Crew] = {}
         self.is_draining = False
         # If this guess is wrong, a worker is started on demand, or says why it cannot be.
@@ -42,7 +43,7 @@ class Supervisor:
         kind, index = split_backend(backend)
         name = f"{kind}:{index}" if index else kind
         if name not in self.crews:
-            self.crews[name] = Crew(name, self._source, self._settings, self.tally)
+            self.crews[name] = Crew(name, self._source, self._settings, self.tally, self.budget)
         return self.crews[name]
 
     def readiness(self) -> tuple[bool, dict[str, str]]:

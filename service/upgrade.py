@@ -59,8 +59,7 @@ class Upgrade(asyncio.Protocol):
                     _write(client, self._acceptance())
                     cause = await _attend(client, worker, deadline)
             except Error as error:
-                if isinstance(error, Overloaded):
-                    self._supervisor.tally.refusals[("connections",)] += 1
+                self._supervisor.tally.refused(wire.limit_named(error))
                 _write(client, problem(error, (b"connection", b"close")))
                 return
             await _take_leave(client, worker, cause)

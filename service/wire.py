@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import math
+import re
 import socket
 import struct
 from typing import Any
 
 import msgpack
 
-from kerndex.formats.errors import ArgumentMismatch, Error
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
 
 PROTOCOL = "kerndex.v1"
 PREFIX = struct.Struct("<IQ")
@@ -43,6 +44,12 @@ def frame(header: Any, body_size: int = 0) -> bytes:
 def limit(name: str, value: float) -> str:
     """The end of every refusal that an operator could prevent."""
     return f"the server's limit `{name}` is {value:.15g}"
+
+
+def limit_named(error: Error) -> str | None:
+    """The limit that an error ends with, if it is a refusal. An error from a worker is only its text."""
+    match = re.search(r"the server's limit `(\w+)` is [0-9.e+]+$", str(error)[-100:])
+    return match[1] if match and isinstance(error, LimitExceeded | Overloaded) else None
 
 
 def farewell(error: Error, launched: int) -> list[Any]:

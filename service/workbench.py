@@ -27,6 +27,9 @@ class Workbench:
         self.deadline = DEFAULT_DEADLINE
         self.kernels: dict[str, Kernel] = {}
         self._page, self._named, self._is_confined = page, "", is_confined
+        # Freed memory that is kept for reuse counts towards the worker's size.
+        pool = session.runtime.host_pool
+        pool.max_idle_bytes = min(pool.max_idle_bytes, limits["memory"] // 16)
         self._synchronize = session.runtime.backend.synchronize
 
     def kernel(self, target: str, version: int | None = None) -> Kernel:

@@ -94,6 +94,8 @@ def _make_expendable() -> None:
     """It ends with the server, and gives way to it when memory is short."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # systemd sends this to every process of a service, and the server is still draining then.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Writing a core would hold up the news of a crash.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

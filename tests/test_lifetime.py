@@ -74,7 +74,8 @@ def test_sigterm_lets_running_and_queued_calls_finish(registry_path):
         eventually(lambda: server.metric("queue_depth") == 1)
         batched = threads.submit(batch)
         eventually(lambda: server.metric("launches_total", transport="connection"))
-        server.process.terminate()
+        for pid in (*server.pids("busy"), *server.pids("connected"), server.process.pid):
+            os.kill(pid, signal.SIGTERM)  # As systemd does.
         assert [each.result().json()["outputs"]["y"] for each in launches] == [[1], [2]]
         assert (batched.result(), server.process.wait(20)) == (1, 0)
         for remote in (resting, working):
@@ -103,6 +104,7 @@ def test_a_drain_has_an_end(registry_path):
             calls[0].result()
         assert_problem(calls[1].result(), 503, "overloaded", "the server is stopping")
         assert server.process.wait(20) == 0
+        assert [each["kernel"] for each in server.events("worker_ended")] == ["test.spin.v1"] * 2
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

@@ -42,6 +42,7 @@ def test_the_docs_state_every_limit():
         ("body", "needs a value"),
         ("body=much", "cannot be 'much'"),
         ("slow=0", "slow"),
+        ("memory=1", "memory"),
     ],
 )
 def test_a_wrong_limit_stops_the_start(tmp_path, word, phrase):
@@ -131,6 +132,20 @@ def test_a_connections_buffers_are_bounded_and_freeing_makes_room(tight, backend
         for _ in range(5):
             remote.zeros(150_000, "u8")  # Dropped at once, so the next has its room.
         assert second.numpy().all()
+    assert tight.metric("refusals_total", cause="resident" if backend == "cpu" else "gpu_resident") == 3
+
+
+def test_what_the_other_limits_let_in_stays_within_the_memory_limit(registry_path):
+    with serving(registry_path, "--limit", "memory=500MiB") as server, kerndex.connect(server.url, "cpu") as remote:
+        for megabytes in (200, 170, 140, 110, 200):
+            buffer = remote.put(np.ones(megabytes * 10**6, np.uint8))
+            assert buffer[:10].numpy().all()
+            buffer.free()
+        with refused("limit_exceeded", "`resident`"):
+            remote.put(np.zeros(400 << 20, np.uint8))
+        most = (500 << 20) // 256
+        assert server.launch("test.scale", x=[0.1] * most, a=1).status == 200
+        assert_problem(server.launch("test.scale", x=[0.1] * (most + 1), a=1), 422, "limit_exceeded", "`elements`")
 
 
 def test_bodies_that_the_server_holds_are_bounded(tight):
@@ -144,6 +159,21 @@ def test_bodies_that_the_server_holds_are_bounded(tight):
     eventually(lambda: tight.metric("buffered_bytes") == 0)
 
 
+def test_answers_that_nobody_reads_stop_launches_and_show_in_readiness(registry_path):
+    body = msgpack.packb({"backend": "cpu", "args": {"n": 8_000_000}})
+    head = (
+        b"POST /v1/kernels/test.forgetful/1/launch HTTP/1.1\r\nContent-Type: application/msgpack\r\nContent-Length: %d"
+    )
+    with serving(registry_path, "--limit", "body=32MiB,buffered=40MiB") as server:
+        with server.socket() as first, server.socket() as second:
+            for sock in (first, second):
+                sock.sendall(head % len(body) + b"\r\n\r\n" + body)
+            eventually(lambda: server.metric("buffered_bytes") > 64_000_000)
+            assert_problem(server.launch("test.write"), 503, "overloaded", "`buffered`")
+            assert_problem(server.request("/readyz"), 503, "overloaded", "too many bodies")
+        eventually(lambda: server.launch("test.write").status == 200)
+
+
 def test_a_full_queue_refuses_and_look_ups_go_on(registry_path):
     with serving(registry_path, "--workers", "1", "--limit", "queue=2") as server, ThreadPoolExecutor(3) as threads:
         first = threads.submit(server.launch, "test.spin", y=[0], turns=FOR_EVER)
@@ -151,7 +181,7 @@ def test_a_full_queue_refuses_and_look_ups_go_on(registry_path):
         waiting = [threads.submit(server.launch, "test.write") for _ in range(2)]
         eventually(lambda: server.metric("queue_depth") == 2)
         assert_problem(reply := server.launch("test.write"), 503, "overloaded", "`queue` is 2")
-        assert reply.headers["Retry-After"] == "1"
+        assert (reply.headers["Retry-After"], server.metric("refusals_total", cause="queue")) == ("1", 1)
         assert_problem(server.request("/readyz"), 503, "overloaded", "its queue is full")
         assert kerndex.open(server.url).find("demo.saxpy").payload
         with kerndex.connect(server.url, backend="cpu") as remote:
