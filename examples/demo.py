@@ -52,7 +52,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "demo.kdx")
         build(path)
-        with subprocess.Popen([*KERNDEX, "serve", path, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+        with subprocess.Popen(
+            [*KERNDEX, "serve", path, "--port", "0", "--log-level", "warning"], stdout=subprocess.PIPE, text=True
+        ) as server:
             try:
                 url = server.stdout.readline().split()[-1]
                 print(f"serving at {url}")

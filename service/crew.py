@@ -26,8 +26,8 @@ _CORES = len(os.sched_getaffinity(0))
 
 class Crew:
     def __init__(self, backend: str, source: Source, settings: Settings, tally: Tally, budget: Budget) -> None:
-        self._budget = budget
-        self.backend, self._source, self._settings, self._tally = backend, source, settings, tally
+        self.backend, self._source, self._settings = backend, source, settings
+        self._tally, self._budget = tally, budget
         self.workers: list[WorkerProcess] = []
         self.failure: Error | None = None
         """Why workers cannot start."""
@@ -67,12 +67,17 @@ class Crew:
         if self._closed or monotonic() < self._retry_at or (self.is_absent and not self._waiting):
             return
         missing = len(self._waiting) + self._wanted_spares - len(self._spares)
-        at_once = 1 if self.failure else min(len(self._waiting) + 1 if self._waiting else 1, 2 * _CORES)
+        at_once = 1 if self.failure else min(len(self._waiting) + 1, 2 * _CORES)
         for _ in range(min(missing, at_once) - len(self._starting)):
             self._starting.add(asyncio.create_task(self._start()))
 
     async def fresh(self) -> WorkerProcess:
-        self._spares = [worker for worker in self._spares if worker.state == "idle"]
+        """One that has served nobody."""
+        while (worker := await self._next_spare()).state != "idle":
+            pass  # It has died meanwhile.
+        return worker
+
+    async def _next_spare(self) -> WorkerProcess:
         if self._spares:
             worker = self._spares.pop(0)
             self.replenish()
@@ -116,8 +121,6 @@ class Crew:
             while True:
                 self._shared = [worker for worker in self._shared if worker.state == "idle"]
                 worker = self._shared.pop() if self._shared else await self.fresh()
-                if worker.state != "idle":
-                    continue
                 self._tally.waited(self.backend, waited := monotonic() - arrived)
                 try:
                     return await worker.launch(deadline, [*request, waited], body)
