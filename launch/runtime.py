@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+from types import ModuleType
 from typing import NamedTuple
 
 from kerndex.formats.errors import Unavailable
@@ -22,16 +23,19 @@ _runtimes: dict[tuple[str, int], Runtime] = {}
 _lock = threading.Lock()
 
 
+def import_backend(kind: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"kerndex.launch.{kind}")
+    except ImportError as error:
+        raise Unavailable(f"the {kind} backend needs kerndex's {kind} extra: {error}") from None
+
+
 def runtime(name: str) -> Runtime:
     """The runtime for "cpu", "cuda" or "cuda:N". This is the first point at which a device is touched."""
     key = kind, index = split_backend(name)
     with _lock:
         if key not in _runtimes:
-            try:
-                module = importlib.import_module(f"kerndex.launch.{kind}")
-            except ImportError as error:
-                raise Unavailable(f"the {kind} backend needs kerndex's {kind} extra: {error}") from None
-            backend: Backend = module.open_backend(index)
+            backend: Backend = import_backend(kind).open_backend(index)
             pool = BufferPool(backend.memory, backend.synchronize)
             same = backend.host_memory is backend.memory
             host_pool = pool if same else BufferPool(backend.host_memory, backend.synchronize)

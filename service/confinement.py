@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kerndex.formats.errors import Overloaded, Unavailable
+from kerndex.launch.runtime import import_backend
 from kerndex.service import landlock, seccomp
 
 _VARIABLES = """
@@ -53,9 +54,7 @@ def confining(kind: str, readable: Iterable[str]) -> Iterator[None]:
     Files are given up first, since Landlock binds only threads that start later; system calls last, since the CUDA
     driver needs more of them to start than to run.
     """
-    # Nothing can be found on sys.path afterwards.
-    with suppress(ImportError):  # Opening the backend will say so.
-        importlib.import_module(f"kerndex.launch.{kind}")
+    import_backend(kind)  # Nothing can be found on sys.path afterwards.
     python = _python_folders()
     allowed = dict.fromkeys([*_SYSTEM.split(), *python, *_library_path(), *readable], landlock.READ)
     _find_now_and_load_later("ml_dtypes")
@@ -128,7 +127,7 @@ def _library_path() -> list[str]:
 
 def _driver_folders() -> set[str]:
     """The driver loads its PTX compiler later, from beside itself."""
-    with suppress(KeyError, RuntimeError):
+    with suppress(RuntimeError):
         sys.modules["cuda.bindings.driver"].cuDriverGetVersion()
     mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
     return {os.path.dirname(path) for path in mapped if os.path.basename(path).startswith("libcuda.so")}

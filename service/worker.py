@@ -102,6 +102,6 @@ def _make_expendable() -> None:
 
 
 if __name__ == "__main__":
-    with suppress(OSError):  # The server has hung up.
+    with suppress(ConnectionError):  # The server has hung up.
         main(sys.argv[1], json.loads(sys.argv[2]), *map(int, sys.argv[3:]))
     os._exit(0)

@@ -59,6 +59,13 @@ def test_asking_for_a_device_that_is_not_there_leaves_the_server_ready(server):
     assert b"cuda:77" not in server.request("/metrics").body
 
 
+def test_without_the_cuda_extra_the_error_says_to_install_it(registry_path, tmp_path):
+    (tmp_path / "cuda.py").write_text("")
+    with serving(registry_path, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path])) as server:
+        assert_problem(server.launch("test.write", "cuda"), 409, "unavailable", "kerndex's cuda extra")
+        eventually(lambda: server.request("/readyz").status == 200)
+
+
 def test_sigterm_lets_running_and_queued_calls_finish(registry_path):
     with serving(registry_path, "--workers", "1") as server, ThreadPoolExecutor(3) as threads:
         resting, working = (kerndex.connect(server.url, backend="cpu") for _ in range(2))
