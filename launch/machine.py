@@ -1,8 +1,10 @@
 """This machine's devices. Describing them takes neither numpy nor a CUDA context."""
 
+import importlib
 import os
 import platform
 from pathlib import Path
+from types import ModuleType
 
 from kerndex.formats.devices import Device, describe_cpu
 from kerndex.formats.errors import Unavailable
@@ -17,6 +19,13 @@ def may_have_gpu() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
+def import_backend(kind: str, part: str = "") -> ModuleType:
+    try:
+        return importlib.import_module(f"kerndex.launch.{kind}{part}")
+    except ImportError as error:
+        raise Unavailable(f"the {kind} backend needs kerndex's {kind} extra: {error}") from None
+
+
 def devices(with_gpus: bool = True) -> tuple[dict[str, Device], str | None]:
     """By backend; and why there is no GPU among them, if GPUs were asked for."""
     found = {"cpu": cpu()}
@@ -25,10 +34,7 @@ def devices(with_gpus: bool = True) -> tuple[dict[str, Device], str | None]:
     if not may_have_gpu():
         return found, "there is no NVIDIA GPU, or no driver"
     try:
-        from kerndex.launch import cuda_driver
-
-        return found | {f"cuda:{i}": cuda_driver.describe(i) for i in range(cuda_driver.count_gpus())}, None
-    except ImportError as error:
-        return found, f"the cuda backend needs kerndex's cuda extra: {error}"
+        driver = import_backend("cuda", "_driver")
+        return found | {f"cuda:{i}": driver.describe(i) for i in range(driver.count_gpus())}, None
     except Unavailable as error:
         return found, str(error)

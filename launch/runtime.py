@@ -1,13 +1,11 @@
 """One backend with its pools and module cache. A process has one of these for each device that it uses."""
 
-import importlib
 import threading
-from types import ModuleType
 from typing import NamedTuple
 
-from kerndex.formats.errors import Unavailable
 from kerndex.formats.keys import split_backend
 from kerndex.launch.backend import Backend
+from kerndex.launch.machine import import_backend
 from kerndex.launch.modules import ModuleCache
 from kerndex.launch.pool import BufferPool
 
@@ -21,13 +19,6 @@ class Runtime(NamedTuple):
 
 _runtimes: dict[tuple[str, int], Runtime] = {}
 _lock = threading.Lock()
-
-
-def import_backend(kind: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"kerndex.launch.{kind}")
-    except ImportError as error:
-        raise Unavailable(f"the {kind} backend needs kerndex's {kind} extra: {error}") from None
 
 
 def runtime(name: str) -> Runtime:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kerndex.formats.errors import Overloaded, Unavailable
-from kerndex.launch.runtime import import_backend
+from kerndex.launch.machine import import_backend
 from kerndex.service import landlock, seccomp
 
 _VARIABLES = """
