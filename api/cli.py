@@ -14,6 +14,7 @@ import typer
 
 import kerndex
 from kerndex import display
+from kerndex.formats.architectures import CUDA_FORMATS
 from kerndex.opening import is_url
 
 app = typer.Typer(
@@ -49,9 +50,7 @@ def main() -> None:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"kerndex {version('kerndex')}")
+        print(f"kerndex {kerndex.__version__}")  # type: ignore[attr-defined]
         raise typer.Exit
 
 
@@ -158,7 +157,7 @@ def show(
     elif driver:
         raise kerndex.ArgumentMismatch("--driver goes with --device")
     else:
-        devices, gpu_problem = machine.devices(any(artifact.format.startswith("cuda") for artifact in artifacts))
+        devices, gpu_problem = machine.devices(any(artifact.format in CUDA_FORMATS for artifact in artifacts))
     verdicts = display.judge(artifacts, devices, gpu_problem)
     if as_json:
         print(json.dumps({"artifacts": [{**each.record, "verdicts": verdicts[each]} for each in artifacts]}))

@@ -30,6 +30,10 @@ class DType(NamedTuple):
         bits = 8 * self.size
         return (0, 2**bits - 1) if self.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
+    def fits(self, value: int) -> bool:
+        lowest, highest = self.limits
+        return lowest <= value <= highest
+
     def convert(self, name: str, value: Any) -> Scalar:
         """`value` as a scalar of this type. The type sets the width; nothing is truncated or wrapped."""
         if value is None:

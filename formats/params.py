@@ -15,8 +15,8 @@ UNTYPED = "ptr"
 MAX_NESTING = 8
 MAX_BYTES = 4096
 """The parameter space that every CUDA driver grants."""
-
-_TYPED = re.compile(r"(\w+)\s*:(.*)", re.DOTALL)
+TYPED = re.compile(r"(\w+)\s*:(.*)", re.DOTALL)
+"""A value with its type before it, as in "u32: n"."""
 
 
 class Leaf(NamedTuple):
@@ -50,7 +50,7 @@ def parse_param(source: object, declared: Declared, depth: int = 0) -> Param:
             raise InvalidArtifact(f"a struct needs a field, and nests at most {MAX_NESTING} deep")
         return [parse_param(member, declared, depth + 1) for member in source]
     text = expect(source, str).strip()
-    if match := _TYPED.fullmatch(text):
+    if match := TYPED.fullmatch(text):
         if match[1] == UNTYPED:
             return _untyped(match[2].strip(), declared)
         return _typed(parse_scalar_dtype(match[1]), parse_expression(match[2]), declared)
@@ -84,7 +84,7 @@ def _typed(dtype: DType, expression: Expression, declared: Declared) -> Leaf:
         return Leaf("scalar", dtype, text, arg.name)
     if dtype.name == "bool":
         raise InvalidArtifact(f"{text}: an expression gives an integer, not a bool")
-    if not expression.names and dtype.is_integer and not dtype.limits[0] <= expression.evaluate({}) <= dtype.limits[1]:
+    if not expression.names and dtype.is_integer and not dtype.fits(expression.evaluate({})):
         raise InvalidArtifact(f"{text}: it does not fit")
     return Leaf("computed", dtype, text, expression=expression)
 

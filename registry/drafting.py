@@ -92,7 +92,7 @@ class _Kernel:
                 each if each.type.size else other for each, other in zip(parameters, own.parameters, strict=True)
             ]
         build = {**build, "entry": payload.symbols.shortest_name(symbol)}
-        if parameters and "kdx_grid" in parameters[-1].type.text:
+        if parameters and parameters[-1].is_grid:
             build["abi"] = "grid"
             parameters.pop()
         if (size := sum(each.type.size for each in parameters)) > MAX_BYTES:

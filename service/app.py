@@ -116,6 +116,8 @@ def _add_registry_routes(app: FastAPI, source: Source, tally: Tally, limits: Lim
 
 
 def _add_launch_routes(app: FastAPI, source: Source, supervisor: Supervisor, limits: Limits) -> None:
+    most = f"kerndex.connect takes more, but {wire.limit('body', limits.body)}"
+
     @app.post(
         "/v1/kernels/{target}/{version}/launch",
         response_model=models.LaunchAnswer,
@@ -123,10 +125,10 @@ def _add_launch_routes(app: FastAPI, source: Source, supervisor: Supervisor, lim
     )
     async def launch(request: Request, target: str, version: str) -> Response:
         """Run a kernel once, on a shared worker."""
-        name, crew, outcome, most = None, None, Error.code, wire.limit("body", limits.body)
+        name, crew, outcome = None, None, Error.code
         try:
             name = source.artifacts(target, version)[0].key.name
-            body, given = await requests.read_body(request, limits.body, f"kerndex.connect takes more, but {most}")
+            body, given = await requests.read_body(request, limits.body, most)
             asked, wanted = requests.parse(LaunchRequest, body, given, limits), _wanted(request, given)
             with about(name), request.state.connection.cancelling():
                 crew = supervisor.crew(asked.backend)

@@ -27,14 +27,13 @@ def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesti
 
     JSON's numbers are finite, so an infinity that comes out of JSON stands for one that overflowed.
     """
-    too_many = LimitExceeded(f"its lists are too long, where bytes in msgpack would do; {limit('elements', elements)}")
     # An inner list counts as an element too, and so does each name: allow for those.
     room = 2 * elements + 1024
 
     def count(container: Any) -> Any:
         nonlocal room
         if (room := room - len(container) - 1) < 0:
-            raise too_many
+            raise _too_many(elements)
         return container
 
     try:
@@ -43,18 +42,18 @@ def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesti
         elif kind == MSGPACK:
             data = msgpack.unpackb(body, list_hook=count, object_hook=count, max_array_len=int(room), max_map_len=4096)
         elif sum(map(body.count, (b",", b"[", b"{"))) > room:
-            raise too_many
+            raise _too_many(elements)
         else:
             data = from_json(body, allow_inf_nan=False)
     except (ValueError, TypeError) as error:
         if isinstance(error, msgpack.StackError) or "recursion limit" in str(error):
             raise too_deep(nesting) from None
         if "max_array_len" in str(error) and len(body) > room:
-            raise too_many from None
+            raise _too_many(elements) from None
         raise ArgumentMismatch(f"it is not valid {NAMES[kind]}: {str(error) or type(error).__name__}") from None
     sizes = (_measure(value, nesting) for value in (data.values() if type(data) is dict else [data]))
     if sum(sizes) > elements:
-        raise too_many
+        raise _too_many(elements)
     return data
 
 
@@ -66,6 +65,10 @@ def _measure(value: Any, nesting: int) -> int:
             raise too_deep(nesting)
         size, value = size * len(value), value[0] if value else None
     return size
+
+
+def _too_many(elements: float) -> LimitExceeded:
+    return LimitExceeded(f"its lists are too long, where bytes in msgpack would do; {limit('elements', elements)}")
 
 
 def too_deep(nesting: int) -> LimitExceeded:

@@ -79,7 +79,7 @@ class Workbench:
         return array
 
     def show_caches(self) -> None:
-        """Too slow for every launch."""
+        """Too slow for every launch on a connection."""
         slots, runtime = self.slots, self.session.runtime
         modules, pools = runtime.modules.stats(), [pool.stats() for pool in {runtime.pool, runtime.host_pool}]
         slots[status.MODULE_HITS], slots[status.MODULE_MISSES] = modules.hits, modules.misses

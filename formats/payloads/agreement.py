@@ -53,8 +53,9 @@ def agree(variant: Variant, fields: Mapping[str, Any], payload: Payload, source:
             "checked": told[0].depth if told else "nothing",
         }
         # A cubin does not show this one. The others may differ by architecture, so only the payload's count.
-        is_dynamic = any(view.demands(symbol).uses_dynamic_shared for view in views)
-        learnt |= _meet(payload.demands(symbol)._replace(uses_dynamic_shared=is_dynamic), variant, fields)
+        demands = [view.demands(symbol) for view in views]
+        is_dynamic = any(each.uses_dynamic_shared for each in demands)
+        learnt |= _meet(demands[-1]._replace(uses_dynamic_shared=is_dynamic), variant, fields)
         versions = {"ptx_version": payload.ptx_version, "cuda_version": payload.cuda_version}
         return Variant({**fields, **learnt, **{name: value for name, value in versions.items() if value}})
 

@@ -46,7 +46,7 @@ class Fitting:
                 raise InvalidArtifact(
                     f'it takes ({_list(signature.parameters)}), but abi = "grid" passes a const kdx_grid* last'
                 )
-        elif taken and "kdx_grid" in taken[-1].type.text:
+        elif taken and taken[-1].is_grid:
             raise InvalidArtifact(f'its last parameter is {taken[-1]}, which needs abi = "grid"')
         if len(taken) != len(params):
             raise InvalidArtifact(
@@ -118,11 +118,7 @@ class Fitting:
         value = leaf.expression or leaf.name
         self._retyped[id(leaf)] = f"{dtype}: {value}"
         fixed = self._variant.constants.get(str(value), leaf.expression and leaf.expression.to_data())
-        return (
-            f": {fixed} does not fit"
-            if type(fixed) is int and not dtype.limits[0] <= fixed <= dtype.limits[1]
-            else None
-        )
+        return f": {fixed} does not fit" if type(fixed) is int and not dtype.fits(fixed) else None
 
     def _pointer_objection(self, leaf: Leaf, taken: Type) -> str | None:
         if leaf.is_untyped:

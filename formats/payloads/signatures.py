@@ -46,6 +46,11 @@ class Parameter(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type.text} {self.name}".strip()
 
+    @property
+    def is_grid(self) -> bool:
+        """Whether its type names what abi = "grid" passes."""
+        return "kdx_grid" in self.type.text
+
 
 class Signature(NamedTuple):
     parameters: tuple[Parameter, ...]

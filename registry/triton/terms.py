@@ -1,11 +1,11 @@
 """Triton's types, and what the user says that each of its parameters gets."""
 
-import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from kerndex.formats.dtypes import DTYPES, DType, parse_scalar_dtype
 from kerndex.formats.errors import InvalidArtifact, suggest
+from kerndex.formats.params import TYPED
 
 TYPE_NAMES = {name: name for name in DTYPES} | {
     "bool": "i1",
@@ -34,8 +34,9 @@ def parse_source(given: Any) -> Source:
     given = plain(given)
     if isinstance(given, int | float):
         return Source(str(given).lower(), None, given)
-    match = re.fullmatch(r"\s*(\w+)\s*:(.*)", str(given), re.DOTALL)
-    return Source(match[2].strip(), parse_scalar_dtype(match[1])) if match else Source(str(given).strip())
+    text = str(given).strip()
+    match = TYPED.fullmatch(text)
+    return Source(match[2].strip(), parse_scalar_dtype(match[1])) if match else Source(text)
 
 
 def plain(value: Any) -> Any:
