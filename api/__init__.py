@@ -35,7 +35,10 @@ if TYPE_CHECKING:
     from kerndex.launch.session import Session
     from kerndex.opening import Registry, connect, open
     from kerndex.registry.builder import build
+    from kerndex.registry.keyfiles import keygen
+    from kerndex.registry.remote.pushing import push
     from kerndex.registry.triton.kernels import from_triton
+    from kerndex.sharing import diff, lock, pull, sign
 
 _HOMES = {
     "Buffer": "launch.buffer",
@@ -48,8 +51,14 @@ _HOMES = {
     "Session": "launch.session",
     "build": "registry.builder",
     "connect": "opening",
+    "diff": "sharing",
     "from_triton": "registry.triton.kernels",
+    "keygen": "registry.keyfiles",
+    "lock": "sharing",
     "open": "opening",
+    "pull": "sharing",
+    "push": "registry.remote.pushing",
+    "sign": "sharing",
 }
 
 __all__ = [
@@ -79,8 +88,14 @@ __all__ = [
     "Untrusted",
     "build",
     "connect",
+    "diff",
     "from_triton",
+    "keygen",
+    "lock",
     "open",
+    "pull",
+    "push",
+    "sign",
 ]
 
 

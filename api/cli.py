@@ -15,7 +15,7 @@ import typer
 import kerndex
 from kerndex import display
 from kerndex.formats.architectures import CUDA_FORMATS
-from kerndex.opening import is_url
+from kerndex.opening import is_static, is_url, spare_source
 
 app = typer.Typer(
     help="Keep prebuilt compute kernels in one indexed file, serve them, and launch them by name.",
@@ -25,9 +25,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A .kdx file, or a server's URL.")]
+Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A .kdx file, or the URL of one or of a server.")]
 Name = Annotated[str, typer.Argument(metavar="KERNEL", help="demo.saxpy.v1, or demo.saxpy for the latest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Trusted = Annotated[
+    list[Path] | None,
+    typer.Option("--trust", metavar="FILE", help="Take only what this public key signed; repeatable."),
+]
+Lock = Annotated[Path | None, typer.Option("--lock", metavar="FILE", help="Take only what this lock file pins.")]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]...", help="By default, all of them.")]
+Prefixes = Annotated[list[str] | None, typer.Option("--prefix", help="Targets that start with this; repeatable.")]
+Arches = Annotated[
+    list[str] | None, typer.Option("--arch", help="Only what this device needs, such as sm_86 or x86-64; repeatable.")
+]
 
 
 class Level(StrEnum):
@@ -103,6 +113,7 @@ def build(
         Path | None, typer.Option("--output", "-o", help="The registry; by default the manifest's name, as .kdx.")
     ] = None,
     formats: Annotated[list[str] | None, typer.Option("--format", help="Build only this format; repeatable.")] = None,
+    compress: Annotated[bool, typer.Option("--compress", help="Store the payloads with zstd.")] = False,
     jobs: Annotated[
         int | None, typer.Option("--jobs", "-j", min=1, help="Compilers at once; by default one a core.")
     ] = None,
@@ -110,7 +121,7 @@ def build(
     """Compile a manifest's kernels into a registry file."""
     output = output or Path(f"{manifest.stem}.kdx")
     with display.progress() as progress:
-        report = kerndex.build(manifest, output, formats=formats or (), jobs=jobs, progress=progress)
+        report = kerndex.build(manifest, output, formats=formats or (), compress=compress, jobs=jobs, progress=progress)
     print(
         f"{output}: {display.count(report.variants, 'variant')}, {display.size(report.size)} "
         f"({report.compiled} compiled, {report.reused} up to date)"
@@ -166,9 +177,9 @@ def show(
 
 
 @app.command()
-def verify(source: Source, as_json: AsJson = False) -> None:
-    """Check every checksum, digest and contract."""
-    sizes = [artifact.size for artifact in kerndex.open(source).verify()]
+def verify(source: Source, trust: Trusted = None, lock: Lock = None, as_json: AsJson = False) -> None:
+    """Check every checksum, digest, contract and signature."""
+    sizes = [artifact.size for artifact in kerndex.open(source, trust=trust, lock=lock).verify()]
     summary = f"{source}: intact, {display.count(len(sizes), 'variant')}, {display.size(sum(sizes))} of payloads"
     print(json.dumps({"variants": len(sizes), "payload_bytes": sum(sizes)}) if as_json else summary)
 
@@ -180,13 +191,15 @@ def get(
     format: Annotated[str, typer.Option(help="A format, or a backend for its default format.")] = "cpu_object",
     arch: Annotated[str | None, typer.Option(help="By default, the most portable.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")] = None,
+    trust: Trusted = None,
+    lock: Lock = None,
 ) -> None:
     """Write out a payload."""
     from kerndex.registry.files import replacing
 
-    artifact = kerndex.open(source).get(kernel, None, format, arch)
+    artifact = kerndex.open(source, trust=trust, lock=lock).get(kernel, None, format, arch)
     if output and str(output) != "-":
-        _spare_source(source, output)
+        spare_source(source, output)
         with replacing(output) as file:
             file.write(artifact.payload)
     elif sys.stdout.isatty() and b"\0" in bytes(artifact.payload[:1024]):
@@ -210,20 +223,26 @@ def run(
     deadline: Annotated[
         float | None, typer.Option(help="Seconds that a launch on a server may take; by default 30.")
     ] = None,
+    trust: Trusted = None,
+    lock: Lock = None,
 ) -> None:
-    """Launch a kernel once: in this process from a file, on the server from a URL."""
+    """Launch a kernel once: in this process from a file, on the server from a server's URL."""
     from kerndex import running
     from kerndex.service.wire import DEFAULT_DEADLINE
 
     if output:
-        _spare_source(source, output)
+        spare_source(source, output)
     session: kerndex.Session
-    if is_url(source) and not here:
-        session = kerndex.connect(source, backend, deadline=DEFAULT_DEADLINE if deadline is None else deadline)
+    if is_url(source) and not here and not is_static(source):
+        if lock:
+            raise kerndex.ArgumentMismatch("--lock goes with --here: a server runs the build that it has now")
+        session = kerndex.connect(
+            source, backend, deadline=DEFAULT_DEADLINE if deadline is None else deadline, trust=trust
+        )
     elif deadline is not None:
         raise kerndex.ArgumentMismatch("--deadline is for a launch on a server, where a kernel can be stopped")
     else:
-        session = kerndex.open(source).on(backend)
+        session = kerndex.open(source, trust=trust, lock=lock).on(backend)
     # Python would hold Ctrl-C back until the kernel returns, which it may never do.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with session:
@@ -260,14 +279,21 @@ def serve(
     unconfined: Annotated[
         bool, typer.Option("--unconfined", help="Let kernels use the network and all your files.")
     ] = False,
+    trust: Trusted = None,
+    create: Annotated[bool, typer.Option("--create", help="Start an empty registry, if there is none.")] = False,
     log_level: Annotated[Level, typer.Option(help="debug adds each HTTP launch and each worker's end.")] = Level.info,
 ) -> None:
     """Serve a registry, and launch its kernels on worker processes."""
+    from kerndex.registry.vetting import trusted_keys
+    from kerndex.registry.writer import write_registry
     from kerndex.service import logs, server
     from kerndex.service.settings import Settings, parse_limits
 
     chosen = parse_limits([os.environ.get("KERNDEX_LIMITS", ""), *(limits or ())])
-    settings = Settings(chosen, workers, spares, not unconfined, (*map(str, readable or ()),), (*(passed or ()),))
+    allowed = (*map(str, readable or ()),), (*(passed or ()),)
+    settings = Settings(chosen, workers, spares, not unconfined, *allowed, trusted_keys(trust))
+    if create and not os.path.lexists(registry):
+        write_registry(registry, [])
 
     def announce(url: str, keys: int) -> None:
         print(f"serving {registry} ({display.count(keys, 'key')}) at {url}", flush=True)
@@ -277,14 +303,95 @@ def serve(
 
 
 @app.command()
+def push(
+    registry: Annotated[str, typer.Argument(metavar="FILE", help="A .kdx file.")],
+    url: Annotated[str, typer.Argument(help="A server that has the token in KERNDEX_PUBLISH_TOKEN.")],
+    rebuilt: Annotated[bool, typer.Option("--rebuilt", help="Replace payloads whose contract is the same.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add a file's kernels to a running server, all or none."""
+    with display.progress() as progress:
+        report = kerndex.push(registry, url, rebuilt=rebuilt, progress=progress)._asdict()
+    told = ", ".join(f"{number:,} {outcome}" for outcome, number in report.items() if number) or "nothing to do"
+    print(json.dumps(report) if as_json else f"pushed {display.count(sum(report.values()), 'variant')}: {told}")
+
+
+@app.command()
+def pull(
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The registry to write.")],
+    kernels: Names = None,
+    prefixes: Prefixes = None,
+    arches: Arches = None,
+    trust: Trusted = None,
+    lock: Lock = None,
+) -> None:
+    """Copy a registry, or a part of it, into one file."""
+    with display.progress() as progress:
+        part = kernels or (), prefixes or (), arches or ()
+        report = kerndex.pull(
+            source, output, kernels=part[0], prefix=part[1], arch=part[2], trust=trust, lock=lock, progress=progress
+        )
+    display.tell_part(output, report)
+
+
+@app.command()
+def lock(
+    source: Source,
+    kernels: Names = None,
+    prefixes: Prefixes = None,
+    arches: Arches = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The lock file to write.")] = Path("kerndex.lock"),
+    trust: Trusted = None,
+) -> None:
+    """Pin kernels' versions and digests in a lock file."""
+    report = kerndex.lock(source, output, kernels=kernels or (), prefix=prefixes or (), arch=arches or (), trust=trust)
+    display.tell_part(output, report)
+
+
+@app.command()
+def diff(
+    old: Annotated[str, typer.Argument(help="What was released: a file or a URL.")],
+    new: Annotated[str, typer.Argument(help="What is to be released.")],
+    rebuilt: Annotated[bool, typer.Option("--rebuilt", help="Let payloads change under the same contract.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what changed. Exits with 1 if a contract or a payload did so without a new version."""
+    changes = kerndex.diff(old, new)
+    breaking = sum(change.breaks(rebuilt) for change in changes)
+    if as_json:
+        print(json.dumps({"changes": [{**each._asdict(), "breaks": each.breaks(rebuilt)} for each in changes]}))
+    else:
+        lines = [f"{change.kind:<9} {change}" for change in changes]
+        print("\n".join(map(display.printable, lines)) or "no differences")
+    if breaking:
+        sys.stdout.flush()
+        raise kerndex.Conflict(f"{display.count(breaking, 'variant')} changed without a new version")
+
+
+@app.command()
+def keygen(name: Annotated[Path, typer.Argument(help="Writes NAME.key and NAME.pub.")] = Path("kerndex")) -> None:
+    """Make an Ed25519 key pair for signing."""
+    private, public = kerndex.keygen(name)
+    print(f"wrote {private}, which signs and must stay secret, and {public}, for those who are to trust it")
+
+
+@app.command()
+def sign(
+    registry: Annotated[str, typer.Argument(metavar="FILE", help="A .kdx file.")],
+    key: Annotated[Path, typer.Option(help="A private key.")] = Path("kerndex.key"),
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, the file itself.")] = None,
+) -> None:
+    """Sign every variant's contract and payload digest."""
+    with display.progress() as progress:
+        signed = kerndex.sign(registry, key, output, progress=progress)
+    print(f"{output or registry}: {display.count(signed, 'variant')} signed")
+
+
+@app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Show what this machine can build and run."""
     from kerndex.doctor import examine, lines
 
     report = examine()
     print(json.dumps(report) if as_json else display.printable("\n".join(lines(report))))
-
-
-def _spare_source(source: str, output: Path) -> None:
-    if output.exists() and Path(source).exists() and output.samefile(source):
-        raise kerndex.ArgumentMismatch(f"the output, {output}, is the registry itself")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kerndex.formats.architectures import LAUNCHED_FORMATS
@@ -11,6 +12,7 @@ from kerndex.formats.artifact import KernelCallArtifact
 if TYPE_CHECKING:
     from kerndex.formats.devices import Device
     from kerndex.registry.progress import Progress
+    from kerndex.sharing import PullReport
 
 Verdicts = dict[KernelCallArtifact, list[dict[str, Any]]]
 """For each variant, what each device that takes its format makes of it."""
@@ -30,8 +32,21 @@ def size(number: float) -> str:
     return f"{number:.{unit != 'B':d}f} {unit}"
 
 
+def tell_part(output: Path, report: "PullReport") -> None:
+    taken = f", {size(output.stat().st_size)}" if output.is_file() else ""
+    print(f"{output}: {count(report.kernels, 'kernel')}, {count(report.variants, 'variant')}{taken}")
+    if report.left_out:
+        others = f" and {count(len(report.left_out) - 5, 'other')}" * (len(report.left_out) > 5)
+        print(
+            printable(f"left out, with no variant for that device: {', '.join(report.left_out[:5])}{others}"),
+            file=sys.stderr,
+        )
+
+
 def printable(text: str) -> str:
     """Text from a registry or a server must not be able to steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
@@ -59,6 +74,8 @@ def judge(
 
 
 def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Iterator[str]:
+    from kerndex.formats.signing import signatures
+
     first = artifacts[0].variant
     yield first.key.name
     yield from (f"  {line}" for line in first.doc.splitlines())
@@ -69,17 +86,19 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
             word = "chosen" if verdict["chosen"] else "not used" if verdict["fits"] else "rejected"
             device = verdict["device"] and f"on {verdict['device']}"
             yield f"  {word:<{_LABEL}} {': '.join(filter(None, [device, verdict['reason']]))}"
-        record = {**artifact.variant.to_data(), "sha256": artifact.sha256}
+        record = {**artifact.variant.to_data(), "sha256": artifact.sha256, "signed_by": [*signatures(artifact)]}
         yield from _fields(
             record, "entry", "abi", "count", "params", "checked", "static", "grid", "block", "cluster", "shared"
         )
-        yield from _fields(record, "align", "requires", "ptx_version", "cuda_version", "push_constants", "sha256")
+        yield from _fields(
+            record, "align", "requires", "ptx_version", "cuda_version", "push_constants", "sha256", "signed_by"
+        )
 
 
 def _fields(record: dict[str, Any], *names: str) -> Iterator[str]:
     for name in names:
         if value := record.get(name):
-            lines = filter(None, value if name in ("args", "where", "static") else [_plain(value)])
+            lines = filter(None, value if name in ("args", "where", "static", "signed_by") else [_plain(value)])
             yield from (f"  {name if index == 0 else '':<{_LABEL}} {line}" for index, line in enumerate(lines))
 
 

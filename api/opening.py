@@ -3,22 +3,24 @@
 import os
 from typing import TYPE_CHECKING, Self
 
+from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.keys import Version
 from kerndex.registry.reader import Reader
+from kerndex.registry.source import Source
 
 if TYPE_CHECKING:
     from kerndex.formats.artifact import KernelCallArtifact
     from kerndex.formats.devices import Device
     from kerndex.launch.binder import Kernel
     from kerndex.launch.local import LocalSession
-    from kerndex.registry.fetching import ServedSource
+    from kerndex.registry.vetting import Trust
     from kerndex.service.client import Remote
 
 
 class Registry:
     """Kernels in a file or on a server, to look up or to launch in this process."""
 
-    def __init__(self, source: "Reader | ServedSource") -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
         # The source's own methods, since one more call would be a tenth of a look-up.
         self.find, self.get, self.artifacts = source.find, source.get, source.artifacts
@@ -26,14 +28,14 @@ class Registry:
 
     def choose(self, target: str, version: Version = None, *, device: "Device | str") -> "KernelCallArtifact":
         """The variant that a launch on `device` takes. With none, `unavailable` gives the reason against each."""
-        from kerndex.formats.choice import none_fits, rank
+        from kerndex.formats.choice import rank
         from kerndex.formats.devices import Device
 
         device = device if isinstance(device, Device) else Device.of(device)
         artifacts = self.artifacts(target, version)
         fitting, rejected = rank(artifacts, device)
         if not fitting:
-            raise none_fits(artifacts, device, rejected)
+            raise self._source.none_fits(artifacts, device, rejected)
         return fitting[0]
 
     def on(self, backend: str) -> "LocalSession":
@@ -57,17 +59,56 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and "://" in source
 
 
-def open(source: str | os.PathLike[str], *, token: str | None = None) -> Registry:
-    """Open a .kdx file, or the registry of the server at a URL. `token` defaults to KERNDEX_TOKEN."""
-    if not is_url(source):
-        return Registry(Reader.open(source))
-    from kerndex.registry.fetching import ServedSource
+def is_static(url: str) -> bool:
+    from kerndex.registry.remote.routes import Address
 
-    return Registry(ServedSource(str(source), token))
+    return Address.parse(url).is_file
 
 
-def connect(url: str, backend: str, *, token: str | None = None, deadline: float = 30.0) -> "Remote":
+def open(
+    source: str | os.PathLike[str],
+    *,
+    token: str | None = None,
+    trust: "Trust" = None,
+    lock: str | os.PathLike[str] | None = None,
+) -> Registry:
+    """Open a .kdx file, here or on a static host, or the registry of the server at a URL.
+
+    `token` defaults to KERNDEX_TOKEN. `trust`, which defaults to KERNDEX_TRUST, names files of public keys: only what
+    they have signed is given. With `lock`, only what that lock file pins.
+    """
+    return Registry(vetted(open_source(source, token), trust, lock))
+
+
+def connect(
+    url: str, backend: str, *, token: str | None = None, deadline: float = 30.0, trust: "Trust" = None
+) -> "Remote":
     """Get a worker of one's own on a server. `deadline` is seconds for each launch."""
     from kerndex.service.client import Remote
 
-    return Remote(url, backend, token, deadline)
+    return Remote(url, backend, token, deadline, trust)
+
+
+def open_source(source: str | os.PathLike[str], token: str | None) -> Source:
+    if not is_url(source):
+        return Reader.open(source)
+    from kerndex.registry.remote.caching import CachingSource
+
+    return CachingSource(str(source), token)
+
+
+def vetted(source: Source, trust: "Trust", lock: str | os.PathLike[str] | None) -> Source:
+    if trust is not None or "KERNDEX_TRUST" in os.environ:
+        from kerndex.registry.vetting import Trusting, trusted_keys
+
+        source = Trusting(source, trusted_keys(trust))
+    if lock is not None:
+        from kerndex.registry.locking import Locked
+
+        source = Locked(source, lock)
+    return source
+
+
+def spare_source(source: str | os.PathLike[str], output: str | os.PathLike[str], what: str = "the registry") -> None:
+    if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
+        raise ArgumentMismatch(f"the output, {os.fspath(output)}, is {what} itself")

@@ -1,5 +1,6 @@
-"""GET of 4 KiB payloads from one server process, beside a FastAPI route. wrk makes the load."""
+"""Payloads from one server process, beside a FastAPI route and nginx. wrk makes the load."""
 
+import random
 import re
 import shutil
 import statistics
@@ -7,41 +8,103 @@ import subprocess
 import sys
 import urllib.request
 
-from benchmarks.harness import Missing, Row, payload, running, serving, target, write_many
+import msgpack
+
+from benchmarks.harness import Missing, Row, nginx, payload, running, serving, target, write_many
 
 KEYS, SIZE = 20_000, 4096
-SECONDS, ROUNDS = 2, 3
+LARGE_KEYS, LARGE_SIZE = 16, 8 << 20
+BUNDLE, BUNDLES = 256, 400
+SECONDS, ROUNDS = 2, 5
 
-SCRIPT = """
-local requests = {}
+AT_RANDOM = "function request() return requests[math.random(#requests)] end"
+GETS = """
+requests = {}
 function init() for i = 1, %d do
   requests[i] = wrk.format("GET", string.format("/v1/kernels/bench.kernel%%07d/1/cuda_ptx/payload", i - 1))
 end end
-function request() return requests[math.random(#requests)] end
 """
+POSTS = """
+requests = {}
+function init() for i = 1, %d do
+  local file = io.open(string.format("%s/%%d", i - 1), "rb")
+  local body = file:read("*a")
+  file:close()
+  requests[i] = wrk.format("POST", "/v1/lookup", {["Content-Type"] = "application/msgpack"}, body)
+end end
+"""
+
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
 def run(folder):
     if not shutil.which("wrk"):
         raise Missing("wrk is not installed (it is a system package)")
+    with serving(write_many(folder / "many.kdx", KEYS, SIZE)) as (ours, _):
+        with running([sys.executable, "-m", "benchmarks.fastapi_peer"]) as (theirs, _):
+            check_payloads([ours, theirs], KEYS, SIZE)
+            for keys, label in ((1, "one key"), (KEYS, f"{KEYS:,} keys at random")):
+                mine, peer = rates(folder, (ours, GETS % keys, 32), (theirs, GETS % keys, 32))
+                yield Row(f"GET of a 4 KiB payload, {label}", mine, "FastAPI route", peer, unit="/s", at_least=3.0)
+        with nginx(as_files(folder / "small", KEYS, SIZE)) as theirs:
+            check_payloads([theirs], KEYS, SIZE)
+            posts = POSTS % (BUNDLES, bundles(folder / "bundles", ours))
+            mine, peer = rates(folder, (ours, posts, 4), (theirs, GETS % KEYS, 32))
+            yield Row(f"/v1/lookup of {BUNDLE}, in kernels", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
+
+    root = as_files(folder / "large", LARGE_KEYS, LARGE_SIZE)
     with (
-        serving(write_many(folder / "many.kdx", KEYS, SIZE)) as (ours, _),
-        running([sys.executable, "-m", "benchmarks.fastapi_peer"]) as (theirs, _),
+        serving(write_many(folder / "large.kdx", LARGE_KEYS, LARGE_SIZE)) as (ours, _),
+        nginx(root) as copying,
+        nginx(root, sendfile="on") as splicing,
     ):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        for url in (ours, theirs):
-            for number in range(0, KEYS, 997):
-                with opener.open(f"{url}/v1/kernels/{target(number)}/1/cuda_ptx/payload") as response:
-                    assert response.read() == payload(number, SIZE)
-        for keys, label in ((1, "one key"), (KEYS, f"{KEYS:,} keys at random")):
-            (folder / "load.lua").write_text(SCRIPT % keys)
-            rates = [[rate(url, folder / "load.lua") for url in (ours, theirs)] for _ in range(ROUNDS)]
-            mine, peer = map(statistics.median, zip(*rates, strict=True))
-            yield Row(f"GET of a 4 KiB payload, {label}", mine, "FastAPI route", peer, unit="/s", at_least=3.0)
+        check_payloads(urls := [ours, copying, splicing], LARGE_KEYS, LARGE_SIZE)
+        mine, *peers = (each * LARGE_SIZE / 1e9 for each in rates(folder, *((u, GETS % LARGE_KEYS, 4) for u in urls)))
+        yield Row("GET of an 8 MiB payload", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
 
 
-def rate(url, script):
-    report = subprocess.check_output(["wrk", "-t1", "-c32", f"-d{SECONDS}s", "-s", script, url], text=True)
+def route(number):
+    return f"v1/kernels/{target(number)}/1/cuda_ptx/payload"
+
+
+def as_files(root, keys, size):
+    for number in range(keys):
+        (root / route(number)).parent.mkdir(parents=True)
+        (root / route(number)).write_bytes(payload(number, size))
+    return root
+
+
+def check_payloads(urls, keys, size):
+    for url in urls:
+        for number in range(0, keys, 1 + keys // 20):
+            with fetch(f"{url}/{route(number)}") as response:
+                assert response.read() == payload(number, size)
+
+
+def bundles(folder, url):
+    """Requests for keys at random, in files for wrk. Each is sent once here, and its answer checked."""
+    folder.mkdir()
+    for index in range(BUNDLES):
+        numbers = random.Random(index).sample(range(KEYS), BUNDLE)
+        body = msgpack.packb({"keys": [[target(number), 1, "cuda_ptx"] for number in numbers]})
+        with fetch(urllib.request.Request(f"{url}/v1/lookup", body, {"Content-Type": "application/msgpack"})) as answer:
+            found = [(each["target"], each["payload"]) for each in msgpack.unpack(answer)["artifacts"]]
+        assert found == [(target(number), payload(number, SIZE)) for number in numbers]
+        (folder / str(index)).write_bytes(body)
+    return folder
+
+
+def rates(folder, *sides):
+    """Each side's median requests a second. They take turns."""
+    return [
+        *map(statistics.median, zip(*([rate(folder, *side) for side in sides] for _ in range(ROUNDS)), strict=True))
+    ]
+
+
+def rate(folder, url, script, connections):
+    (folder / "load.lua").write_text(script + AT_RANDOM)
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "-s", folder / "load.lua", url]
+    report = subprocess.check_output(command, text=True)
     assert "Non-2xx" not in report, report
     assert "Socket errors" not in report, report
     return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])

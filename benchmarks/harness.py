@@ -1,8 +1,13 @@
 """Timing that is fair to both sides, and the servers and registries that the suites share."""
 
+import os
+import resource
+import shutil
+import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -108,6 +113,31 @@ def running(command):
             yield server.stdout.readline().split()[-1], server
         finally:
             server.terminate()
+
+
+@contextmanager
+def nginx(root, sendfile="off"):
+    """One worker with its files kept open. On loopback, sendfile is often the slower way."""
+    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin:{ROOT}/.venv/nginx/usr/sbin")
+    if not program:
+        raise Missing("nginx is not installed (it is a system package)")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        Path(folder, "nginx.conf").write_text(
+            f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; "
+            f"{''.join(f'{kind}_temp_path {folder}; ' for kind in kinds)} sendfile {sendfile}; tcp_nopush on; "
+            f"output_buffers 2 1m; keepalive_requests 1000000000; open_file_cache max=30000 inactive=1h; "
+            f"open_file_cache_valid 1h; server {{ listen 127.0.0.1:{port}; root {root}; }} }}"
+        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+        with subprocess.Popen([program, "-e", "stderr", "-c", f"{folder}/nginx.conf"]) as process:
+            try:
+                time.sleep(0.3)
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                process.terminate()
 
 
 def serving(registry, *options):

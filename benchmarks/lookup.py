@@ -1,4 +1,4 @@
-"""`find` and a view of the payload, at random among 200,000 keys, beside LMDB."""
+"""`find` and a view of the payload, at random among 200,000 keys, beside LMDB; and the cost of opening."""
 
 import random
 
@@ -13,12 +13,27 @@ KEYS, CALLS, ROUNDS = 200_000, 12_000, 15
 
 
 def run(folder):
+    yield opening(folder)
     for size in (512, 4096):
         path = write_many(folder / "many.kdx", KEYS, size)
         with lmdb.open(str(folder / f"{size}.lmdb"), map_size=8 << 30, max_dbs=2, sync=False) as environment:
             payloads = fill(environment, kerndex.open(path), size)
             with environment.begin(buffers=True, db=payloads) as transaction:
                 yield from compare(kerndex.open(path), transaction.get, size)
+
+
+def opening(folder):
+    def side(keys):
+        path, chooser = write_many(folder / f"{keys}.kdx", keys, 512), random.Random(keys)
+
+        def first_finds(calls):
+            for number in (chooser.randrange(keys) for _ in range(calls)):
+                assert kerndex.open(path).find(target(number), 1, "cuda_ptx").payload == payload(number, 512)
+
+        return first_finds
+
+    times = race({keys: side(keys) for keys in (1000, 1_000_000)}, 300)
+    return Row("open + first find, 1,000,000 keys", times[1_000_000], "1,000 keys", times[1000], at_most=2.0)
 
 
 def fill(environment, registry, size):

@@ -4,8 +4,11 @@ import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgpack
+
+from kerndex.formats.compression import expand
 from kerndex.formats.contract import Contract
-from kerndex.formats.errors import about
+from kerndex.formats.errors import Corrupt, Unavailable, about
 from kerndex.formats.fields import field
 from kerndex.formats.geometry import Geometry
 from kerndex.formats.keys import Key
@@ -16,6 +19,11 @@ from kerndex.formats.variant import Variant
 class KernelCallArtifact:
     """One variant of one key. Its record and payload are each read, and checked, when first used."""
 
+    extent: Any = None
+    """Where a file has the payload. Equal payloads share one."""
+    is_digested = False
+    """Whether `payload` is a private copy that has been held against its SHA-256."""
+
     @lazy
     def record(self) -> Mapping[str, Any]:
         """Everything but the payload, as plain data."""
@@ -24,7 +32,28 @@ class KernelCallArtifact:
     @lazy
     def payload(self) -> memoryview:
         """The bytes. The view stays valid for as long as it is held."""
+        return self.expanded(self.stored())
+
+    def stored(self) -> memoryview:
+        """The payload as its source keeps it, compressed or not, read afresh."""
         raise NotImplementedError
+
+    def expanded(self, stored: memoryview) -> memoryview:
+        if len(stored) == self.size:
+            return stored
+        with about(self):
+            return expand(stored, self.size)
+
+    def verified(self, stored: memoryview) -> memoryview:
+        """The payload, held against its SHA-256, which unlike a file's checksums resists a forger."""
+        payload = self.expanded(stored)
+        if hashlib.sha256(payload).hexdigest() != self.sha256:
+            raise Corrupt(f"{self}: the payload does not match its SHA-256")
+        return payload
+
+    def packed_record(self) -> bytes | memoryview:
+        packed: bytes = msgpack.packb(self.record)
+        return packed
 
     @lazy
     def variant(self) -> Variant:
@@ -78,20 +107,24 @@ class KernelCallArtifact:
         with about(variant.key.name):
             return variant.geometry(scalars)
 
+    def __str__(self) -> str:
+        return f"{self.key.name} {self.format} {self.arch}"
+
     def __repr__(self) -> str:
-        return f"<KernelCallArtifact {self.key.name} {self.format} {self.arch}>"
+        return f"<KernelCallArtifact {self}>"
 
 
-def matches_digest(artifact: KernelCallArtifact, payload: bytes | memoryview) -> bool:
-    return hashlib.sha256(payload).hexdigest() == artifact.sha256
+def _no_payload(artifact: KernelCallArtifact) -> memoryview:
+    raise Unavailable(f"{artifact} is only a record")
 
 
 class FetchedArtifact(KernelCallArtifact):
     """An artifact whose record is at hand, and whose payload is elsewhere."""
 
-    def __init__(self, record: Mapping[str, Any], fetch: Callable[[KernelCallArtifact], memoryview]) -> None:
+    def __init__(
+        self, record: Mapping[str, Any], fetch: Callable[[KernelCallArtifact], memoryview] = _no_payload
+    ) -> None:
         self.record, self._fetch = record, fetch
 
-    @lazy
-    def payload(self) -> memoryview:
+    def stored(self) -> memoryview:
         return self._fetch(self)

@@ -1,6 +1,6 @@
 """A session in this process."""
 
-from kerndex.formats.choice import none_fits, rank
+from kerndex.formats.choice import rank
 from kerndex.formats.contract import Shape
 from kerndex.formats.devices import Device
 from kerndex.formats.dtypes import DType
@@ -45,7 +45,7 @@ class LocalSession(Session):
                     rejected[artifact] = str(error)
                 else:
                     return LocalExecutor(self.runtime, artifact.variant, entry)
-        raise none_fits(artifacts, self.device, rejected)
+        raise self._source.none_fits(artifacts, self.device, rejected)
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         return _PooledMemory.create(self.runtime, dtype, shape, contents)

@@ -15,10 +15,11 @@ from kerndex.registry.compiler import Compiled, Compiler
 from kerndex.registry.files import chunks
 from kerndex.registry.inspection import Inspector
 from kerndex.registry.manifest import Recipe, read_kernel, read_manifest
+from kerndex.registry.ordering import check_neighbours, order
 from kerndex.registry.planning import Step, plan
 from kerndex.registry.progress import Progress
 from kerndex.registry.toolchain import Command
-from kerndex.registry.writer import Item, check_neighbours, order, write_registry
+from kerndex.registry.writer import Item, write_registry
 
 T = TypeVar("T")
 Kernels: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -39,12 +40,13 @@ def build(
     output: str | os.PathLike[str],
     *,
     formats: Collection[str] = (),
+    compress: bool = False,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> BuildReport:
     """Build the registry `output` from a manifest, a kernel as a dict, or a list of either.
 
-    With `formats`, only the builds of those formats are made.
+    With `formats`, only the builds of those formats are made. With `compress`, payloads are stored with zstd.
     """
     output, progress, inspector = Path(output), progress or Progress(), Inspector()
     if jobs is not None and jobs < 1:
@@ -74,7 +76,7 @@ def build(
     for step in _grouped(_grouped(steps, lambda step: step.command), lambda step: step.content):
         checked.append(_check(step, describing, compiled, inspector))
         progress.step()
-    write_registry(output, _items(sorted(checked, key=lambda step: order(step.variant)), progress))
+    write_registry(output, _items(sorted(checked, key=lambda step: order(step.variant)), progress), compress)
     reused = [compiled[command].reused for command in describing]
     unchecked = [str(step.variant) for step in checked if step.variant.checked == "nothing"]
     return BuildReport(len(steps), reused.count(False), reused.count(True), output.stat().st_size, unchecked)

@@ -1,10 +1,11 @@
 """Files that are read in pieces, and replaced whole or not at all."""
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from kerndex.formats.errors import NotFound
 
@@ -30,32 +31,84 @@ def chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
+class Draft:
+    """A file that nobody sees until it is given its name. Without one, it is gone when the block ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self._spare = folder / f".draft.{os.urandom(8).hex()}"
+        # A file without a name leaves nothing behind when its writer is killed. NFS has none.
+        try:
+            descriptor, self._is_named = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), False
+        except OSError:
+            descriptor, self._is_named = os.open(self._spare, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666), True
+        self.file: BinaryIO = open(descriptor, "wb", buffering=_CHUNK)  # noqa: SIM115
+
+    def name(self, path: Path, durable: bool = True) -> None:
+        """Take the place of whatever is at `path`, in the same file system."""
+        self.file.flush()
+        if durable:
+            os.fsync(self.file)
+        with opened_folder(self._spare.parent) as folder:
+            if not self._is_named:
+                os.link(
+                    f"/proc/self/fd/{self.file.fileno()}", self._spare.name, dst_dir_fd=folder, follow_symlinks=True
+                )
+            os.replace(self._spare, path)
+            if durable:
+                os.fsync(folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._spare.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # What is still unwritten belongs to a draft that was given up.
+            self.file.close()
+
+
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, synced, only if the block ends without an error."""
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as file:  # Such as /dev/null, which a rename would destroy.
             yield file
         return
     path = Path(os.path.realpath(path))
-    spare = f".{path.name[:100]}.{os.urandom(6).hex()}"
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    with naming_errors(path):
+        draft = Draft(path.parent)
+    with draft:
+        yield draft.file
+        with contextlib.suppress(FileNotFoundError):
+            os.fchmod(draft.file.fileno(), path.stat().st_mode & 0o777)
+        draft.name(path, durable)
+
+
+@contextlib.contextmanager
+def naming_errors(path: Path) -> Iterator[None]:
+    """A draft's own name would mean nothing to the user."""
     try:
-        # A file without a name leaves nothing behind when its writer is killed. NFS has none.
-        try:
-            descriptor, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-        except OSError:
-            descriptor, named = os.open(path.parent / spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
-        with open(descriptor, "wb", buffering=_CHUNK) as file:
-            yield file
-            file.flush()
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(descriptor, path.stat().st_mode & 0o777)
-            os.fsync(descriptor)
-            if not named:
-                os.link(f"/proc/self/fd/{descriptor}", spare, dst_dir_fd=folder, follow_symlinks=True)
-        os.replace(path.parent / spare, path)
-        os.fsync(folder)
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
+def opened_folder(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
     finally:
-        os.close(folder)
-        (path.parent / spare).unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """The file, made if need be, for one thread of one process at a time. A holder that is killed lets go."""
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child forked meanwhile has the descriptor too.
+        os.close(descriptor)

@@ -1,6 +1,7 @@
-"""The bytes of a .kdx file, declared once for reader and writer. docs/file-format.md has the tables."""
+"""The bytes of a .kdx file, declared once for readers and writer. docs/file-format.md has the tables."""
 
 import struct
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -8,24 +9,48 @@ from kerndex.formats.keys import Key
 
 MAGIC = b"\x89KDX\r\n\x1a\n"
 VERSION = 1
-PAYLOAD_ALIGNMENT = 64
-KEYS_PER_PAGE = 128
+ALIGNMENT = 64
+KERNELS_PER_PAGE = 128
+FULL_PAGE = 1 << 20
+"""A page also ends with the kernel that takes its blocks past this."""
+MAX_BLOCK = 1 << 24
 MAX_KEY = 320
 
 checksum = xxh3_64_intdigest
 
 CHECK = struct.Struct("<Q")
-HEADER = struct.Struct("<8sIIQQQQ8x")
-"""Magic, layout version, log2 of the slot count, keys, table offset, directory offset, file size. Sealed."""
-SLOT = struct.Struct("<QQ")
-"""Tag and entry offset, both 0 in an empty slot. Sealed with the slot's index."""
-ENTRY = struct.Struct("<QIIQ")
-"""After the key: offset and size of the records, variants, `entry_checksum`. An extent for each variant follows."""
+HEADER = struct.Struct("<8sIBB2x8Q40x")
+"""Sealed. Every later layout keeps the magic, the version and the seal where they are."""
+KEY_SLOT = struct.Struct("<Q")
+"""The offset of an entry; 0 if empty."""
+ENTRY = struct.Struct("<7Q")
+"""After the key: the extent of its first variant's payload, the payload's full size, the extent of its record."""
+NAME_SLOT = struct.Struct("<IIQQ")
+"""Tag, then size, offset and checksum of a block; all 0 if empty. Sealed with the identity and the slot's index."""
 EXTENT = struct.Struct("<QQQ")
-"""Offset, size and checksum: of a payload, or of a page of the key list."""
+"""Offset, size and check."""
 
 HEADER_SIZE = HEADER.size + CHECK.size
-SLOT_SIZE = SLOT.size + CHECK.size
+NAME_SLOT_SIZE = NAME_SLOT.size + CHECK.size
+PAGE_SIZE = 2 * EXTENT.size
+"""In the directory: the extent of the page's keys, and that of its blocks."""
+KEYS, BLOCKS = 0, 1
+
+
+class Header(NamedTuple):
+    magic: bytes
+    version: int
+    key_bits: int
+    name_bits: int
+    identity: int
+    """A checksum of all the blocks. Other checks depend on it, so that pieces of two files never pass together."""
+    keys: int
+    pages: int
+    key_table: int
+    name_table: int
+    key_list: int
+    directory: int
+    size: int
 
 
 def key_bytes(key: Key) -> bytes:
@@ -33,18 +58,15 @@ def key_bytes(key: Key) -> bytes:
     return f"{key}\0".encode()
 
 
-def entry_offsets(table: memoryview) -> memoryview:
-    """The second field of every slot."""
-    return table.cast("Q")[1 :: SLOT_SIZE // 8]
+def name_hash(target: str, version: int | None) -> tuple[int, int]:
+    """What gives the first slot to probe, and the tag. Its last bit keeps a version from passing as the latest."""
+    hashed = checksum(f"{target}/{'latest' if version is None else version}".encode())
+    return hashed, hashed >> 33 << 1 | (version is None)
 
 
 def entry_prefix(key_size: int) -> struct.Struct:
-    """An entry's key, and the offset and size of its first payload: all that a look-up reads."""
-    return struct.Struct(f"<{key_size}s{ENTRY.size}x{EXTENT.format[1:-1]}")
-
-
-def entry_checksum(tag: int, extents: bytes | memoryview, records: bytes | memoryview) -> int:
-    return checksum(records, checksum(extents, tag))
+    """An entry's key, and the offset and size of its payload: all that a repeated look-up reads."""
+    return struct.Struct(f"<{key_size}sQQ")
 
 
 def seal(fields: bytes | memoryview, seed: int = 0) -> bytes:
@@ -54,7 +76,3 @@ def seal(fields: bytes | memoryview, seed: int = 0) -> bytes:
 
 def is_sealed(data: memoryview, seed: int = 0) -> bool:
     return seal(data[: -CHECK.size], seed) == data
-
-
-def page_count(keys: int) -> int:
-    return -(-keys // KEYS_PER_PAGE)

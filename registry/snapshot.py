@@ -21,11 +21,11 @@ _FICLONE = 0x40049409
 _MAP_FIXED = 0x10
 
 
-def open_snapshot(path: Path) -> Reader:
+def open_snapshot(path: Path, at_once: bool = False) -> Reader:
     """Read a private copy that has no name.
 
-    A large file is copied in the background. Meanwhile the original is read, under a lease, which makes
-    any writer wait; then the copy is mapped in its place.
+    A large file is copied in the background, unless `at_once`. Meanwhile the original is read, under a lease,
+    which makes any writer wait; then the copy is mapped in its place.
     """
     original = open_input(path)
     size = len(Reader(original, str(path)).view)
@@ -38,7 +38,7 @@ def open_snapshot(path: Path) -> Reader:
             os.posix_fallocate(copy.fileno(), 0, size)
         except OSError as error:
             raise LimitExceeded(f"there is no room for a private copy of {path}: {error.strerror}") from None
-        if size >= IN_BACKGROUND_FROM and _lease(original):
+        if not at_once and size >= IN_BACKGROUND_FROM and _lease(original):
             reader = Reader(original, str(path))
             threading.Thread(target=_move, args=(reader, original, copy), daemon=True).start()
             return reader

@@ -1,39 +1,86 @@
 """What every place that holds artifacts can answer: a file, a server, or a worker's supervisor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 from kerndex.formats.artifact import KernelCallArtifact
-from kerndex.formats.errors import NotFound
+from kerndex.formats.errors import Error, NotFound, Untrusted
 from kerndex.formats.keys import Key, Version, is_target, parse_format, split_name
+
+if TYPE_CHECKING:
+    from kerndex.formats.devices import Device
 
 
 class Source(ABC):
+    """A *kernel* here is one version of a target: its variants by format, each format's most portable first."""
+
     @abstractmethod
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
         """The keys whose target starts with `prefix`, sorted by target, version and format."""
 
     @abstractmethod
     def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
-        """Every variant of every format, each format's most portable first. None asks for the latest."""
+        """A kernel, or nothing. None asks for the latest."""
+
+    def search(self, words: list[str], after: Key | None = None) -> Iterator[Key]:
+        """The keys that have every one of these lower-case words in them."""
+        return matching(self.keys("", after), words)
+
+    def kernels(self, prefix: str = "", after: Key | None = None) -> Iterator[list[KernelCallArtifact]]:
+        """In the order of `keys`, from the kernel that follows that of `after`."""
+        names = (name for name, _ in groupby(self.keys(prefix, after), key=lambda key: key[:2]))
+        return filter(None, (self._artifacts(*name) for name in names if not after or name != after[:2]))
+
+    def kernels_checked(self) -> Iterator[list[KernelCallArtifact]]:
+        """All of them, with whatever else the source can check about itself."""
+        return self.kernels()
+
+    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
+        """Earlier builds of a kernel's variants, which lock files may still pin."""
+        return []
+
+    def withheld(self, target: str, version: int) -> list[KernelCallArtifact]:
+        """The variants that `artifacts` leaves out because they are not trusted."""
+        return []
+
+    def verify(self) -> Iterator[KernelCallArtifact]:
+        """Check everything afresh, contracts, digests and signatures included, yielding each artifact that passes."""
+        from kerndex.formats.signing import check_signatures
+
+        passed = set()
+        for kernel in self.kernels_checked():
+            for artifact in kernel:
+                artifact.variant  # noqa: B018
+                if (payload := (artifact.sha256, artifact.size, artifact.extent)) not in passed:
+                    artifact.verified(artifact.stored())
+                    passed.add(payload)
+                check_signatures(artifact)
+                yield artifact
 
     def artifacts(self, target: str, version: Version = None) -> list[KernelCallArtifact]:
         """Every variant of one version of a kernel, in all formats. Raises `not_found` if there is none."""
         target, number = split_name(target, version)
-        if found := self._named(target, number):
+        if found := self.variants(target, number):
             return found
-        if number is not None and (latest := self._named(target, None)):
+        if number is not None and (latest := self.variants(target, None)):
             raise NotFound(f"there is no {target}.v{number}; the latest version is {latest[0].version}")
         raise NotFound(f"there is no kernel {target!r:.300}")
+
+    def variants(self, target: str, version: int | None) -> list[KernelCallArtifact]:
+        return self._artifacts(target, version) if is_target(target) else []
 
     def find(
         self, target: str, version: Version = None, format: str = "cpu_object", arch: str | None = None
     ) -> KernelCallArtifact | None:
         """The key's most portable variant, or the one for `arch`; None when there is none."""
         format = parse_format(format)
-        target, number = split_name(target, version)
-        variants = self._variants(target, number, format) if is_target(target) else []
-        return next((artifact for artifact in variants if arch is None or arch == artifact.arch), None)
+        kernel = self.variants(*split_name(target, version))
+        found = pick(kernel, format, arch)
+        if kernel and not found and (withheld := pick(self.withheld(*kernel[0].key[:2]), format, arch)):
+            raise untrusted(withheld)
+        return found
 
     def get(
         self, target: str, version: Version = None, format: str = "cpu_object", arch: str | None = None
@@ -46,8 +93,31 @@ class Source(ABC):
         wanted = parse_format(format) + (f" for {arch!r:.80}" if arch is not None else "")
         raise NotFound(f"{others[0].key.name} has no {wanted}; it has: {listed}")
 
-    def _variants(self, target: str, version: int | None, format: str) -> list[KernelCallArtifact]:
-        return [artifact for artifact in self._artifacts(target, version) if artifact.format == format]
+    def none_fits(
+        self, kernel: Sequence[KernelCallArtifact], device: "Device", rejected: Mapping[KernelCallArtifact, str]
+    ) -> Error:
+        """Why a device gets none of a kernel's variants."""
+        from kerndex.formats.choice import none_fits, rank
 
-    def _named(self, target: str, version: int | None) -> list[KernelCallArtifact]:
-        return self._artifacts(target, version) if is_target(target) else []
+        fitting, _ = rank(self.withheld(*kernel[0].key[:2]), device)
+        return untrusted(fitting[0]) if fitting else none_fits(kernel, device, rejected)
+
+
+def start_of(prefix: str, after: Key | None) -> Key:
+    """A listing has the keys that are greater than this."""
+    return max(after, Key(prefix, 0, "")) if after else Key(prefix, 0, "")
+
+
+def matching(keys: Iterator[Key], words: list[str]) -> Iterator[Key]:
+    if not words:
+        return keys
+    return matching((key for key in keys if words[0] in f"{key[0]}/{key[1]}/{key[2]}".lower()), words[1:])
+
+
+def pick(kernel: Sequence[KernelCallArtifact], format: str, arch: str | None) -> KernelCallArtifact | None:
+    return next((each for each in kernel if each.format == format and (arch is None or each.arch == arch)), None)
+
+
+def untrusted(artifact: KernelCallArtifact) -> Untrusted:
+    cause = "has no valid signature by a trusted key" if artifact.record.get("signatures") else "is not signed"
+    return Untrusted(f"{artifact} {cause}")

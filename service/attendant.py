@@ -121,14 +121,16 @@ class Attendant:
                 values[position] = self._travelling(arg, value["shape"])
             elif value is None:
                 if not arg.optional:
-                    raise ArgumentMismatch(f"{name}: {arg.name} is missing")
+                    raise ArgumentMismatch(f"{kernel.name}: {arg.name} is missing")
             else:
                 values[position] = self._resident(value)
-        bench.launch(name, kernel, values)
+        bench.launch(kernel.name, kernel, values)
         self._launched = self._slots[LAUNCHED] = self._launched + 1
 
     def _kernel(self, target: str, version: int | None) -> Any:
-        return self._bench.kernel(target, version).variant.to_data(), self._bench.session.device.units
+        kernel = self._bench.load(target, version)
+        self._bench.keep(wire.stamped(kernel.variant), kernel)
+        return kernel.variant.to_data(), self._bench.session.device.units
 
     def _put(self, handle: int, dtype: str, shape: Any) -> None:
         element, extents = DTYPES[dtype], check_shape(shape)

@@ -18,7 +18,10 @@ from kerndex.launch.buffer import Buffer, Memory
 from kerndex.launch.call import Call
 from kerndex.launch.plan import Operand, Plan
 from kerndex.launch.session import Session
-from kerndex.registry.endpoint import Endpoint
+from kerndex.registry.remote.endpoint import Endpoint
+from kerndex.registry.remote.served import ServedSource
+from kerndex.registry.source import untrusted
+from kerndex.registry.vetting import Trust, Trusting, trusted_keys
 from kerndex.service import wire
 from kerndex.service.link import Link
 
@@ -28,9 +31,11 @@ _connections = itertools.count(1)
 class Remote(Session):
     """A worker of this connection's own. After a crash or a deadline, the next call gets a new one."""
 
-    def __init__(self, url: str, backend: str, token: str | None, deadline: float) -> None:
+    def __init__(self, url: str, backend: str, token: str | None, deadline: float, trust: Trust) -> None:
         super().__init__()
         split_backend(backend)
+        keys = trusted_keys(trust)
+        self._trusted = Trusting(ServedSource(url, token), keys) if keys else None
         self.link = Link(Endpoint(url, token), backend, wire.check_deadline(deadline))
         self.place = f"{backend} at {url} (connection {next(_connections)})"
         self._handles = itertools.count(1)
@@ -67,8 +72,12 @@ class Remote(Session):
 
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
         target, number = split_name(target, version)
-        record, units = self.link.load(target.encode(errors="replace").decode(), number)
-        return _RemoteExecutor(self, Variant(record), units)
+        if self._trusted:
+            # The server may load any variant, so all must be signed. That it runs what it shows is taken on trust.
+            number = self._trusted.artifacts(target, number)[0].version
+            if withheld := self._trusted.withheld(target, number):
+                raise untrusted(withheld[0])
+        return _RemoteExecutor(self, *self.link.load(target.encode(errors="replace").decode(), number))
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         memory = _WorkerMemory(self, next(self._handles))
@@ -110,11 +119,12 @@ class _RemoteBuffer(Buffer):
 class _RemoteExecutor:
     def __init__(self, remote: Remote, variant: Variant, units: int) -> None:
         self._remote, self.variant, self.units = remote, variant, units
+        self._name = wire.stamped(variant)
         self.place: Hashable = remote.place
         self.operands: Sequence[Operand] = [Operand("value", i) for i in range(len(variant.contract.args))]
 
     def prepare(self, call: Call) -> Plan:
-        return _RemotePlan(self._remote, self.variant.key.name, call)
+        return _RemotePlan(self._remote, self._name, call)
 
 
 class _RemotePlan(Plan):

@@ -10,9 +10,9 @@ from time import monotonic
 from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded, Unavailable
-from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.budget import Budget
+from kerndex.service.holdings import Holdings
 from kerndex.service.logs import log
 from kerndex.service.process import NotTaken, WorkerProcess
 from kerndex.service.settings import Settings
@@ -25,8 +25,8 @@ _CORES = len(os.sched_getaffinity(0))
 
 
 class Crew:
-    def __init__(self, backend: str, source: Source, settings: Settings, tally: Tally, budget: Budget) -> None:
-        self.backend, self._source, self._settings = backend, source, settings
+    def __init__(self, backend: str, holdings: Holdings, settings: Settings, tally: Tally, budget: Budget) -> None:
+        self.backend, self._holdings, self._settings = backend, holdings, settings
         self._tally, self._budget = tally, budget
         self.workers: list[WorkerProcess] = []
         self.failure: Error | None = None
@@ -58,7 +58,7 @@ class Crew:
         return "its queue is full" if self._turns.locked() and self.queued >= self._settings.limits.queue else None
 
     def spawn_early(self) -> None:
-        self._early = WorkerProcess(self.backend, self._source, self._settings)
+        self._early = WorkerProcess(self.backend, self._holdings, self._settings)
 
     def replenish(self) -> None:
         """Start what is missing: spares one at a time, so that they take little from running kernels."""
@@ -142,7 +142,7 @@ class Crew:
     async def _start(self) -> None:
         worker = None
         try:
-            worker, self._early = self._early or WorkerProcess(self.backend, self._source, self._settings), None
+            worker, self._early = self._early or WorkerProcess(self.backend, self._holdings, self._settings), None
             self.workers.append(worker)
             await worker.start()
         except (Error, OSError) as error:

@@ -1,26 +1,33 @@
-"""The payload route: validators, ranges and cache headers."""
+"""The payload route: validators, ranges, encodings and cache headers."""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
+from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.compression import Expansion
 from kerndex.formats.errors import ArgumentMismatch, NotFound
-from kerndex.registry.source import Source
+from kerndex.formats.keys import is_target, parse_format, split_name
+from kerndex.service.holdings import Holdings
 from kerndex.service.responses import Answer, problem
 
 PATH = re.compile(r"/v1/kernels/([^/]+)/([^/]+)/([^/]+)/payload")
 _RANGE = re.compile(rb"bytes=([0-9]{0,20})-([0-9]{0,20})")
+_ZSTD = re.compile(rb"(?:^|,)\s*zstd\s*(?:$|,|;\s*q=(?:1|0\.0*[1-9]))", re.IGNORECASE)
 
 
 class Downloads:
-    def __init__(self, source: Source, private: bool) -> None:
-        self._source, self._audience = source, b"private" if private else b"public"
-        self._whole = lru_cache(maxsize=4096)(self._find)
+    def __init__(self, holdings: Holdings, private: bool) -> None:
+        self._holdings, self._audience = holdings, b"private" if private else b"public"
+        self._whole = lru_cache(maxsize=4096)(self._prepare)
+        holdings.on_change = self._whole.cache_clear
 
     def answer(self, path: str, query: bytes, headers: Mapping[bytes, bytes]) -> Answer:
         """For a path that matches `PATH`."""
-        whole, tag = self._whole(path, query)
+        whole, tag, compressed = self._whole(path, query)
+        if compressed and b"range" not in headers and _ZSTD.search(headers.get(b"accept-encoding", b"")):
+            whole = compressed
         if b"if-none-match" in headers:
             tags = [each.strip().removeprefix(b"W/") for each in headers[b"if-none-match"].split(b",")]
             if tag in tags or b"*" in tags:
@@ -29,13 +36,12 @@ class Downloads:
             return _part(whole, headers[b"range"])
         return whole
 
-    def _find(self, path: str, query: bytes) -> tuple[Answer, bytes]:
+    def _prepare(self, path: str, query: bytes) -> tuple[Answer, bytes, Answer | None]:
+        """The plain answer, its ETag, and the answer as it is stored if that differs. None holds a copy."""
         target, version, format = path.split("/")[3:6]
         options = dict(parse_qsl(query.decode("latin-1"))) if query else {}
-        artifact = self._source.get(target, version, format, options.get("arch"))
-        digest, payload = artifact.sha256, artifact.payload
-        if options.get("sha256", digest) != digest:
-            raise NotFound(f"{artifact.key} for {artifact.arch} has the digest {digest}, not the one asked for")
+        artifact = self._find(target, version, format, options.get("arch"), options.get("sha256"))
+        stored, size, tag = artifact.stored(), artifact.size, b'"%s"' % artifact.sha256.encode()
         # A rebuild may change a version's bytes, so only a URL with the digest in it is kept for good.
         life = (
             b"max-age=31536000, immutable"
@@ -44,15 +50,39 @@ class Downloads:
             if version == "latest"
             else b"max-age=300"
         )
-        tag = b'"%s"' % digest.encode()
         headers = [
-            (b"content-length", b"%d" % len(payload)),
+            (b"content-length", b"%d" % size),
             (b"content-type", b"application/octet-stream"),
             (b"etag", tag),
             (b"cache-control", b"%s, %s" % (self._audience, life)),
             (b"accept-ranges", b"bytes"),
         ]
-        return Answer(200, headers, payload), tag
+        if len(stored) == size:
+            return Answer(200, headers, stored), tag, None
+        headers.append((b"vary", b"Accept-Encoding"))
+        # Weak, since another build could compress the same payload to other bytes.
+        changed = {b"content-length": b"%d" % len(stored), b"etag": b"W/" + tag, b"content-encoding": b"zstd"}
+        return (
+            Answer(200, headers, Expansion(stored, range(size))),
+            tag,
+            Answer(200, [*(dict(headers) | changed).items()], stored),
+        )
+
+    def _find(self, target: str, version: str, format: str, arch: str | None, digest: str | None) -> KernelCallArtifact:
+        source = self._holdings.source
+        if digest is None:
+            return source.get(target, version, format, arch)
+        (name, number), format = split_name(target, version), parse_format(format)
+
+        def among(builds: list[KernelCallArtifact]) -> KernelCallArtifact | None:
+            fitting = (each for each in builds if each.format == format and arch in (None, each.arch))
+            return next((each for each in fitting if each.sha256 == digest), None)
+
+        found = among(source.variants(name, number))
+        if found := found or (among(source.replaced(name, number)) if number and is_target(name) else None):
+            return found
+        current = source.get(target, version, format, arch)
+        raise NotFound(f"{current.key} for {current.arch} has the digest {current.sha256}, not the one asked for")
 
 
 def _part(whole: Answer, header: bytes) -> Answer:

@@ -8,11 +8,14 @@ from kerndex.service.channel import Channel
 from kerndex.service.workbench import Workbench
 
 
-def answer_launch(bench: Workbench, control: Channel, name: str, given: str, wanted: str, queued: float) -> bytes:
+def answer_launch(
+    bench: Workbench, control: Channel, generation: int, name: str, given: str, wanted: str, queued: float
+) -> bytes:
     """The frame's body is the request's `args`. `given` and `wanted` are kinds of body."""
     limits, arrived = bench.limits, perf_counter()
     body = control.read_body()
     received = perf_counter()
+    bench.follow(generation)
     kernel = bench.kernel(name)
     loaded = perf_counter()
     with about("args"):

@@ -1,16 +1,17 @@
 """The ASGI layer before FastAPI: every request's guard, and payloads, which cannot afford a framework."""
 
+import asyncio
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kerndex.formats.compression import MAX_WINDOW, Expansion
 from kerndex.formats.errors import Error
 from kerndex.service import downloads
 from kerndex.service.budget import Budget
 from kerndex.service.downloads import Downloads
 from kerndex.service.guard import Guard
-from kerndex.service.responses import Answer, problem
+from kerndex.service.responses import PIECE, Answer, problem
 from kerndex.service.tally import Tally
-
-_CHUNK = 1 << 18
 
 
 class Front:
@@ -20,10 +21,7 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = scope["method"], scope["path"], scope["query_string"], dict(scope["headers"])
         if answer := scope["state"].get("answer") or self.answer(*request):
-            await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})
-            await _in_pieces(
-                send, {"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else answer.body}
-            )
+            await self._send(scope, send, answer)
             return
         with self._budget.share() as share:
             scope["state"]["share"] = share
@@ -31,7 +29,7 @@ class Front:
             async def send_counted(message: Message) -> None:
                 if "body" in message:
                     share.resize(len(message["body"]))
-                await _in_pieces(send, message)
+                await _held(send, message)
 
             await self._app(scope, receive, send_counted)
 
@@ -49,13 +47,30 @@ class Front:
         self._tally.lookups["payload", "ok"] += 1
         return answer
 
+    async def _send(self, scope: Scope, send: Send, answer: Answer) -> None:
+        body = b"" if scope["method"] == "HEAD" else answer.body
+        with self._budget.share() as share:
+            if isinstance(body, Expansion):
+                try:
+                    share.check(cost := min(len(body), MAX_WINDOW))
+                    share.resize(cost)
+                except Error as error:
+                    self._tally.refused("buffered")
+                    answer, body = (refusal := problem(error)), refusal.body
+            await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})
+            if isinstance(body, Expansion):
+                for piece in body.pieces(PIECE):
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    await asyncio.sleep(0)
+                    if scope["state"]["connection"].transport.is_closing():
+                        break
+                body = b""
+            await _held(send, {"type": "http.response.body", "body": body})
 
-async def _in_pieces(send: Send, message: Message) -> None:
-    """So that a slow reader holds up the sending, and no copy piles up in memory."""
-    if len(message.get("body", b"")) > _CHUNK:
-        body = memoryview(message["body"])
-        while len(body) > _CHUNK:
-            await send({"type": "http.response.body", "body": body[:_CHUNK], "more_body": True})
-            body = body[_CHUNK:]
-        message = {**message, "body": bytes(body)}
+
+async def _held(send: Send, message: Message) -> None:
+    """Return only once a long body has left. Until then uvloop keeps a view of it, and no copy."""
+    if len(message.get("body", b"")) > PIECE:
+        await send({**message, "more_body": True})
+        message = {**message, "body": b""}
     await send(message)

@@ -1,39 +1,43 @@
 """Who may come in. Plain requests and upgrades pass the same check."""
 
 import hmac
-import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import sha256
 from urllib.parse import urlsplit
 
 from kerndex.formats.errors import Unauthorized
+from kerndex.registry.remote.routes import is_loopback
 from kerndex.service.tally import Tally
 
-_OPEN_PATHS = ("/healthz", "/readyz")
+_OPEN_PATHS = ("/healthz", "/readyz", "/")
+"""The catalogue's page holds no data. It asks for the token."""
 _REFUSALS = {
     "token": "this server needs its token: set KERNDEX_TOKEN, or send Authorization: Bearer",
+    "publish": "a push needs this server's publish token: set KERNDEX_PUBLISH_TOKEN",
     "host": "without a token, this server answers only to localhost and loopback addresses",
     "origin": "without a token, this server does not answer other sites' pages",
 }
+_OFF = "publishing is off: this server was started without KERNDEX_PUBLISH_TOKEN"
 
 
 class Guard:
-    def __init__(self, token: str | None, tally: Tally) -> None:
-        # Digests are compared, so that the time shows neither the token's bytes nor its length.
-        self._digest, self._tally = sha256(token.encode()).digest() if token else None, tally
+    def __init__(self, token: str, publish_token: str, tally: Tally) -> None:
+        # Digests are compared, so that the time shows neither a token's bytes nor its length.
+        self._digest, self._publishers = (sha256(t.encode()).digest() if t else b"" for t in (token, publish_token))
+        self._tally = tally
 
     def refusal(self, path: str, headers: Mapping[bytes, bytes]) -> Unauthorized | None:
         if not (cause := self._objection(path, headers)):
             return None
         self._tally.refused(cause)
-        return Unauthorized(_REFUSALS[cause])
+        return Unauthorized(_OFF if cause == "publish" and not self._publishers else _REFUSALS[cause])
 
     def _objection(self, path: str, headers: Mapping[bytes, bytes]) -> str | None:
+        if path.startswith("/v1/push"):
+            return None if self._publishers and _has_token(headers, self._publishers) else "publish"
         if self._digest:
-            scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-            is_right = hmac.compare_digest(sha256(given.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
-            return None if is_right or path in _OPEN_PATHS else "token"
+            return None if _has_token(headers, self._digest) or path in _OPEN_PATHS else "token"
         # Without a token the server is on loopback, where a web page in the user's browser could still reach
         # it: under a name that it has pointed here, from its own origin, or as an image or a script, which name none.
         host = headers.get(b"host", b"localhost")
@@ -45,11 +49,9 @@ class Guard:
         return "origin" if is_foreign and headers.get(b"sec-fetch-dest") != b"document" else None
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+def _has_token(headers: Mapping[bytes, bytes], digest: bytes) -> bool:
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    return hmac.compare_digest(sha256(given.strip()).digest(), digest) and scheme.lower() == b"bearer"
 
 
 @lru_cache(maxsize=64)

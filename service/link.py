@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from itertools import islice
 from operator import attrgetter
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlencode
 
 from kerndex.formats.errors import Error, KernelCrashed, Unreachable
-from kerndex.registry.endpoint import Endpoint
+from kerndex.formats.variant import Variant
+from kerndex.registry.remote.endpoint import Endpoint, Request
 from kerndex.service import wire
 from kerndex.service.channel import BadFrame, Channel
 
@@ -67,11 +68,12 @@ class Link:
         with self.lock:
             return self._exchange(operation, up, down, wait or not self.batching)
 
-    def load(self, target: str, version: int | None) -> Any:
+    def load(self, target: str, version: int | None) -> tuple[Variant, int]:
+        """The variant that the worker chose, and its device's units."""
         with self.lock:
             record, units = self._exchange(("kernel", target, version), (), (), True)
-            self._loaded.add(f"{record['target']}.v{record['version']}")
-            return record, units
+            self._loaded.add(wire.stamped(variant := Variant(record)))
+            return variant, units
 
     def free(self, handle: int) -> None:
         with self.lock:
@@ -153,7 +155,7 @@ class Link:
         error.index = self.launched if self.batching else None
         # Only a frame's last operation can be other than a launch.
         if launched < len(operations) and operations[launched][0] == "launch":
-            error.within(operations[launched][1])
+            error.within(operations[launched][1].partition("@")[0])
         if problem.get("last"):
             self.drop()
         return error, None
@@ -164,7 +166,7 @@ class Link:
                 channel.read_into(destination)
         except ConnectionResetError:
             # The server cannot explain a death in the middle of a reply. If it is still there, it was the worker's.
-            self._endpoint.request("/healthz", {}, 200)[0].close()
+            self._endpoint.ask(Request(self._endpoint.at("/healthz"), {}), waits=())
             error = KernelCrashed(
                 "the worker, or the way to it, ended while it sent the outputs, so they are incomplete"
             )
@@ -190,10 +192,9 @@ class Link:
             "Sec-WebSocket-Key": key.decode(),
             "Sec-WebSocket-Protocol": wire.PROTOCOL,
         }
-        connection, response, _ = self._endpoint.request(self._path, headers, 101)
-        sock: socket.socket = connection.sock
-        connection.sock = None
-        if response.getheader("Sec-WebSocket-Protocol") != wire.PROTOCOL:
+        reply = self._endpoint.ask(Request(self._endpoint.at(self._path), headers, expected=(101,)), waits=())
+        sock = cast(socket.socket, reply.socket)
+        if reply.headers["Sec-WebSocket-Protocol"] != wire.PROTOCOL:
             sock.close()
             raise Unreachable(f"{self._endpoint.url} does not speak {wire.PROTOCOL}")
         self._channel = Channel(sock, encode=attrgetter("reference"))

@@ -26,7 +26,7 @@ def log(level: int, event: str, **fields: Any) -> None:
 
 def note_damage(error: Error) -> None:
     """Its client is told too, but only the operator can mend it."""
-    if isinstance(error, Corrupt) and not error.is_remote:
+    if isinstance(error, Corrupt) and error.status == Corrupt.status and not error.is_remote:
         log(logging.ERROR, "registry_damaged", cause=str(error))
 
 

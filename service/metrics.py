@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kerndex.service import status
+from kerndex.service.holdings import Holdings
 from kerndex.service.supervisor import Supervisor
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,8 +20,8 @@ Values = Mapping[Any, float]
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, sockets: Callable[[], int]) -> None:
-        self._supervisor, self._sockets = supervisor, sockets
+    def __init__(self, supervisor: Supervisor, holdings: Holdings, sockets: Callable[[], int]) -> None:
+        self._supervisor, self._holdings, self._sockets = supervisor, holdings, sockets
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -75,6 +76,10 @@ class Metrics(Collector):
         yield _gauge("queue_depth", "HTTP launches that wait", "backend", {(b,): c.queued for b, c in crews.items()})
         yield _gauge("sockets", "Open HTTP connections", "", {(): self._sockets()})
         yield _gauge("buffered_bytes", "Bodies that the server holds", "", {(): supervisor.budget.held})
+        holdings = self._holdings
+        yield _counter("pushes", "Pushes", "outcome", {(k,): n for k, n in holdings.pushes.items()})
+        yield _counter("reloads", "Changes to the file", "outcome", {(k,): n for k, n in holdings.reloads.items()})
+        yield _gauge("stale", "1 while the file on disk is refused", "", {(): holdings.refusal is not None})
         yield _gauge("ready", "1 if /readyz answers 200", "", {(): supervisor.readiness()[0]})
 
 

@@ -23,6 +23,22 @@ class Listing(BaseModel):
     next: str | None = Field(description="Pass it as `after` for the next page; null on the last")
 
 
+class Records(BaseModel):
+    artifacts: list[dict[str, Any]]
+    next: str | None = Field(description="Pass it as `after` for the next page; null on the last")
+
+
+class Plan(BaseModel):
+    needed: list[bool]
+
+
+class Pushed(BaseModel):
+    added: int
+    replaced: int
+    updated: int = Field(description="Variants whose doc or signatures alone were new")
+    unchanged: int
+
+
 class Worker(BaseModel):
     backend: str
     device: str

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, NotFound, Overloaded
-from kerndex.registry.source import Source
+from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
 from kerndex.service import confinement, status, wire
+from kerndex.service.holdings import Holdings
 from kerndex.service.logs import note_damage
 from kerndex.service.output import Output
 from kerndex.service.settings import Settings
@@ -42,12 +43,12 @@ class NotTaken(Exception):
 class WorkerProcess:
     """Its `state` is "starting", "idle", "busy" (with an HTTP launch), "connected" or "ended"."""
 
-    def __init__(self, backend: str, source: Source, settings: Settings) -> None:
+    def __init__(self, backend: str, holdings: Holdings, settings: Settings) -> None:
         """Needs no event loop, so the process can be starting while the server still is."""
         self.backend, self.device, self.state = backend, "", "starting"
         self.transport = "http"
         """How its launches come: "http" or "connection"."""
-        self._source, self._limits = source, settings.limits
+        self._holdings, self._limits = holdings, settings.limits
         terms = {"limits": settings.limits.model_dump(), "readable": settings.readable if settings.confined else None}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (self._control, control), (self._door, door) = (_pair(ours, theirs) for _ in range(2))
@@ -70,6 +71,8 @@ class WorkerProcess:
             ours.pop_all()
         self.pid = self._process.pid
         self._output = Output(output, self.pid)
+        self._offered: list[KernelCallArtifact] = []
+        """The kernel that it last asked for. Its payload must come from there, whatever is served by then."""
         self._ending: Ending | None = None
         self.was_killed = False
         """By someone else."""
@@ -91,7 +94,7 @@ class WorkerProcess:
         self._output.forget()
         self._reply = asyncio.get_running_loop().create_future()
         rested = self.page.slots[status.RESTING]
-        self._send(["launch", deadline, *request], body)
+        self._send(["launch", deadline, self._holdings.generation, *request], body)
         try:
             return (await self._answer())[1]
         except KernelCrashed:
@@ -186,6 +189,8 @@ class WorkerProcess:
             raise ValueError("too large")
         verb, *operands = msgpack.unpackb(await reader.readexactly(size))
         body = await reader.readexactly(body_size)
+        if verb == "done":
+            self._offered = []
         if verb == "leaving":
             reason, problem = operands
             self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))
@@ -203,12 +208,13 @@ class WorkerProcess:
     def _look_up(self, verb: str, operands: list[Any]) -> None:
         try:
             if verb == "payload":
-                self._send([None, None], self._source.get(*operands).payload)
-                return
-            try:
-                self._send([None, [artifact.record for artifact in self._source.artifacts(*operands)]])
-            except NotFound:
-                self._send([None, []])
+                (index,) = operands
+                self._send([None, None], self._offered[index].stored())
+            elif verb == "withheld":
+                self._send([None, [artifact.record for artifact in self._holdings.source.withheld(*operands)]])
+            else:
+                self._offered = self._holdings.source.variants(*operands)
+                self._send([None, [artifact.record for artifact in self._offered]])
         except Error as error:
             note_damage(error)
             self._send([error.to_problem(), None])

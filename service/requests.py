@@ -4,6 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
+from starlette.responses import Response
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
 from kerndex.service import bodies, wire
@@ -25,7 +26,11 @@ class LookupRequest(msgspec.Struct, forbid_unknown_fields=True):
     keys: Annotated[list[tuple[_NAME, int | _NAME, _NAME]], msgspec.Meta(description="[target, version, format]")]
 
 
-Model = TypeVar("Model", LaunchRequest, LookupRequest)
+class PlanRequest(msgspec.Struct, forbid_unknown_fields=True):
+    artifacts: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=1 << 16, description="Records, in order")]
+
+
+Model = TypeVar("Model", LaunchRequest, LookupRequest, PlanRequest)
 
 
 def parse(model: type[Model], body: bytes | bytearray, kind: str, limits: Limits) -> Model:
@@ -73,3 +78,12 @@ async def read_body(request: Request, most: int, name: str) -> tuple[bytearray, 
         body += chunk
         share.resize(len(body))
     return body, kind
+
+
+def wanted(request: Request, otherwise: str = JSON) -> str:
+    return bodies.accepted_type(request.headers.get("accept", "")) or otherwise
+
+
+def respond(request: Request, data: Any) -> Response:
+    kind = wanted(request)
+    return Response(bodies.encode(data, kind), media_type=kind, headers={"vary": "Accept"})

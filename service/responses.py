@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
+from kerndex.formats.compression import Expansion
 from kerndex.formats.errors import Error
 from kerndex.service import bodies
 from kerndex.service.logs import note_damage
 from kerndex.service.wire import JSON
 
 PROBLEM = "application/problem+json"
+PIECE = 1 << 18
 
 
 class Answer(NamedTuple):
     status: int
     headers: list[tuple[bytes, bytes]]
-    body: bytes | memoryview = b""
+    body: bytes | memoryview | Expansion = b""
 
     def whole(self, more: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
         """As HTTP/1.1 has it, with `more` headers."""
         lines = b"\r\n".join(map(b": ".join, [*self.headers, *more]))
-        return b"".join([_STATUS_LINES[self.status], lines, b"\r\n\r\n", self.body])
+        body = b"".join(self.body.pieces(PIECE)) if isinstance(self.body, Expansion) else self.body
+        return b"".join([_STATUS_LINES[self.status], lines, b"\r\n\r\n", body])
 
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}

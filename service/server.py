@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kerndex.formats.errors import ArgumentMismatch, Unauthorized, Unavailable
-from kerndex.registry.snapshot import open_snapshot
-from kerndex.service.guard import is_loopback
+from kerndex.registry.remote.routes import is_loopback
+from kerndex.service.holdings import Holdings
 from kerndex.service.logs import log
 from kerndex.service.settings import Settings
 from kerndex.service.supervisor import Supervisor
@@ -21,26 +21,30 @@ _PER_WORKER = 8
 
 def serve(path: Path, host: str, port: int, settings: Settings, announce: Callable[[str, int], None]) -> None:
     """Run until SIGINT or SIGTERM. `announce` gets the URL and the number of keys once requests can queue."""
-    token = os.environ.get("KERNDEX_TOKEN", "").strip()
+    token, publish_token = map(_token, ("KERNDEX_TOKEN", "KERNDEX_PUBLISH_TOKEN"))
     if not token and not is_loopback(host):
         raise Unauthorized(f"anyone who can reach {host} could run kernels here: set KERNDEX_TOKEN first")
     if not token and "KERNDEX_TOKEN" in os.environ:
         raise Unauthorized("KERNDEX_TOKEN is set but empty, which would let anyone in: give it a value, or unset it")
-    if not (token.isascii() and token.isprintable()):
-        raise ArgumentMismatch("KERNDEX_TOKEN must be printable ASCII")
+    if token and token == publish_token:
+        raise ArgumentMismatch(
+            "KERNDEX_PUBLISH_TOKEN is the same as KERNDEX_TOKEN, so whoever may launch could publish"
+        )
     if any(name.startswith("KERNDEX_") for name in settings.passed):
         raise ArgumentMismatch("kerndex's own variables are never passed to workers")
     settings = _within_descriptors(settings)
-    source = open_snapshot(path)
+    holdings = Holdings(path, settings.trusted)
     listener = _listen(host, port)
-    supervisor = Supervisor(source, settings)
+    supervisor = Supervisor(holdings, settings)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    announce(url, source.count)
+    announce(url, keys := holdings.count_keys())
     facts = {
         "url": url,
         "registry": path,
-        "keys": source.count,
+        "keys": keys,
         "needs_token": bool(token),
+        "takes_pushes": bool(publish_token),
+        "trusted_keys": len(settings.trusted),
         "confined": settings.confined,
     }
     log(logging.INFO, "started", **facts, limits=settings.limits.model_dump())
@@ -48,8 +52,15 @@ def serve(path: Path, host: str, port: int, settings: Settings, announce: Callab
     # This import is most of the start-up, so it comes now, while the first workers start too.
     from kerndex.service.lifetime import run
 
-    run(listener, source, supervisor, settings.limits, token)
+    run(listener, holdings, supervisor, settings.limits, token, publish_token)
     log(logging.INFO, "stopped")
+
+
+def _token(variable: str) -> str:
+    token = os.environ.get(variable, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ArgumentMismatch(f"{variable} must be printable ASCII")
+    return token
 
 
 def _within_descriptors(settings: Settings) -> Settings:

@@ -45,6 +45,7 @@ class Limits(BaseModel):
     elements: Count = Field(default_factory=lambda earlier: min(1 << 24, earlier["memory"] // 256))
     nesting: Annotated[int, Field(gt=0, le=64)] = 32
     keys: Count = 4096
+    push: Size = 16 << 30
     sockets: Count = 10_000
     connections: Count = 128
     queue: Annotated[int, Field(ge=0)] = 1024
@@ -84,3 +85,5 @@ class Settings(NamedTuple):
     """What confined workers may read, beside the system's libraries."""
     passed: tuple[str, ...] = ()
     """The variables that workers get, beside those that they need."""
+    trusted: frozenset[str] = frozenset()
+    """Public keys. With any, only what one of them has signed is served, launched or taken in."""

@@ -8,10 +8,10 @@ from time import monotonic
 from kerndex.formats.errors import LimitExceeded, Overloaded
 from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import may_have_gpu
-from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.budget import Budget
 from kerndex.service.crew import Crew
+from kerndex.service.holdings import Holdings
 from kerndex.service.process import WorkerProcess
 from kerndex.service.settings import Settings
 from kerndex.service.tally import Tally
@@ -24,8 +24,8 @@ _LULL = 0.5
 
 
 class Supervisor:
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+    def __init__(self, holdings: Holdings, settings: Settings) -> None:
+        self._holdings, self._settings = holdings, settings
         self.tally, self.budget = Tally(), Budget(settings.limits.buffered)
         self.crews: dict[str, Crew] = {}
         self.is_draining = False
@@ -43,7 +43,7 @@ class Supervisor:
         kind, index = split_backend(backend)
         name = f"{kind}:{index}" if index else kind
         if name not in self.crews:
-            self.crews[name] = Crew(name, self._source, self._settings, self.tally, self.budget)
+            self.crews[name] = Crew(name, self._holdings, self._settings, self.tally, self.budget)
         return self.crews[name]
 
     def readiness(self) -> tuple[bool, dict[str, str]]:

@@ -14,6 +14,7 @@ FAULTS = ("crash", "deadline", "memory")
 """The reasons for a worker's end that an operator should hear of."""
 _CAUSES = (
     "token",
+    "publish",
     "host",
     "origin",
     "malformed",

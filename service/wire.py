@@ -6,11 +6,15 @@ import math
 import re
 import socket
 import struct
-from typing import Any
+import zlib
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
+
+if TYPE_CHECKING:
+    from kerndex.formats.variant import Variant
 
 PROTOCOL = "kerndex.v1"
 PREFIX = struct.Struct("<IQ")
@@ -39,6 +43,12 @@ def frame(header: Any, body_size: int = 0) -> bytes:
     """A frame, up to its body."""
     packed: bytes = msgpack.packb(header)
     return PREFIX.pack(len(packed), body_size) + packed
+
+
+def stamped(variant: "Variant") -> str:
+    """A kernel's name in a launch. Arguments go by position, so a server whose file has been rebuilt with another
+    contract under that name must not take them."""
+    return f"{variant.key.name}@{zlib.crc32(';'.join(map(str, variant.contract.args)).encode()):08x}"
 
 
 def limit(name: str, value: float) -> str:

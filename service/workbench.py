@@ -9,12 +9,12 @@ import numpy as np
 
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
-from kerndex.formats.errors import Error, Unavailable
+from kerndex.formats.errors import Conflict, Error, Unavailable
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.binder import Kernel
 from kerndex.launch.local import LocalSession
-from kerndex.service import status
+from kerndex.service import status, wire
 from kerndex.service.status import BOUNDS, BUCKETS, EXPIRES, KERNEL_SECONDS
 from kerndex.service.wire import DEFAULT_DEADLINE, LOAD_DEADLINE, MAX_KERNELS
 
@@ -26,29 +26,45 @@ class Workbench:
         self.session, self.slots, self.limits = session, page.slots, limits
         self.deadline = DEFAULT_DEADLINE
         self.kernels: dict[str, Kernel] = {}
-        self._page, self._named, self._is_confined = page, "", is_confined
+        self._page, self._named, self._is_confined, self._generation = page, "", is_confined, 0
         # Freed memory that is kept for reuse counts towards the worker's size.
         pool = session.runtime.host_pool
         pool.max_idle_bytes = min(pool.max_idle_bytes, limits["memory"] // 16)
         self._synchronize = session.runtime.backend.synchronize
 
-    def kernel(self, target: str, version: int | None = None) -> Kernel:
-        if kernel := self.kernels.get(target if version is None else f"{target}.v{version}"):
+    def follow(self, generation: int) -> None:
+        """Once the server's registry has changed, a name may mean another build."""
+        if generation != self._generation:
+            self._generation = generation
+            self.kernels.clear()
+
+    def kernel(self, name: str) -> Kernel:
+        """One that is loaded already stays as it is. See `wire.stamped` for a name that has a stamp."""
+        if kernel := self.kernels.get(name):
             return kernel
+        plain, _, stamp = name.partition("@")
+        kernel = self.load(plain, None)
+        if stamp and name != wire.stamped(kernel.variant):
+            raise Conflict(f"{plain} has another contract on the server now; ask the session for the kernel again")
+        return self.keep(name, kernel)
+
+    def keep(self, name: str, kernel: Kernel) -> Kernel:
+        if len(self.kernels) >= MAX_KERNELS:
+            del self.kernels[next(iter(self.kernels))]
+        self.kernels[name] = kernel
+        return kernel
+
+    def load(self, target: str, version: int | None) -> Kernel:
         self._page.kernel = self._named = str(target)
         self.slots[EXPIRES] = monotonic() + max(self.deadline, LOAD_DEADLINE)
         try:
-            kernel = self.session.kernel(target, version)
+            return self.session.kernel(target, version)
         except Unavailable as error:
             if self._is_confined and "cannot open shared object" in str(error):
                 raise Unavailable(f"{error}. Workers are confined: the server may need --allow-read") from None
             raise
         finally:
             self.slots[EXPIRES] = 0
-        if len(self.kernels) >= MAX_KERNELS:
-            del self.kernels[next(iter(self.kernels))]
-        self.kernels[kernel.name] = kernel
-        return kernel
 
     def launch(self, name: str, call: Callable[..., object], values: Any = ()) -> None:
         """Wait for each launch, so that a fault or an overrun is always that of the call being made."""

@@ -12,9 +12,12 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
+
+import zstandard  # noqa: F401  A confined worker could no longer read it.
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import Error, KernelCrashed, Unavailable
@@ -40,11 +43,15 @@ class _Supervisor(Source):
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
         raise Unavailable("a worker cannot list kernels")
 
-    def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
-        return [FetchedArtifact(record, self._payload) for record in self._ask("artifacts", target, version)]
+    def withheld(self, target: str, version: int) -> list[KernelCallArtifact]:
+        return [FetchedArtifact(record) for record in self._ask("withheld", target, version)]
 
-    def _payload(self, artifact: KernelCallArtifact) -> memoryview:
-        self._ask("payload", *artifact.key, artifact.arch)
+    def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
+        records = enumerate(self._ask("artifacts", target, version))
+        return [FetchedArtifact(record, partial(self._payload, index)) for index, record in records]
+
+    def _payload(self, index: int, artifact: KernelCallArtifact) -> memoryview:
+        self._ask("payload", index)
         return memoryview(self._control.read_body())
 
     def _ask(self, *question: Any) -> Any:

@@ -21,8 +21,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kerndex
 from kerndex.formats.variant import Variant
+from kerndex.registry.ordering import order
 from kerndex.registry.toolchain import find_nvcc
-from kerndex.registry.writer import Item, order, write_registry
+from kerndex.registry.writer import Item, write_registry
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES, KERNELS = ROOT / "examples", ROOT / "tests/kernels"
@@ -81,9 +82,9 @@ def variant(**fields):
     return Variant(usual | fields)
 
 
-def write(path, *payloads_and_fields):
+def write(path, *payloads_and_fields, compress=False):
     items = [Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields]
-    write_registry(path, sorted(items, key=lambda item: order(item.variant)))
+    write_registry(path, sorted(items, key=lambda item: order(item.variant)), compress)
     return kerndex.open(path)
 
 

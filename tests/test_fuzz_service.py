@@ -200,6 +200,9 @@ def test_a_file_whose_checksums_all_pass_still_gives_only_kerndex_errors(intact,
     class Passing(int):
         __eq__, __ne__, __hash__ = lambda *_: True, lambda *_: False, int.__hash__
 
+        def __xor__(self, other):
+            return Passing(int(self) ^ other)
+
     path, data = intact[0], bytearray(intact[1])
     for _ in range(random.randint(1, 4)):
         at = random.randrange(len(layout.MAGIC), len(data) - 8)
@@ -209,8 +212,8 @@ def test_a_file_whose_checksums_all_pass_still_gives_only_kerndex_errors(intact,
     path.write_bytes(data)
     with pytest.MonkeyPatch.context() as patch, suppress(kerndex.Error):
         real = layout.checksum
-        patch.setattr("kerndex.registry.reader.checksum", lambda *given: Passing(real(*given)))
-        patch.setattr(layout, "entry_checksum", lambda *_: Passing())
+        for module in ("reader", "index"):
+            patch.setattr(f"kerndex.registry.{module}.checksum", lambda *given: Passing(real(*given)))
         patch.setattr(layout, "is_sealed", lambda *_: True)
         registry = kerndex.open(path)
         for use in (
@@ -228,10 +231,12 @@ def test_a_file_whose_checksums_all_pass_still_gives_only_kerndex_errors(intact,
 
 def test_a_sealed_slot_that_points_far_past_the_end_is_corrupt(intact, tmp_path):
     data = bytearray(intact[1])
-    _, _, bits, _, table, *_ = layout.HEADER.unpack_from(data)
-    for index in range(1 << bits):
-        tag, _ = layout.SLOT.unpack_from(data, at := table + layout.SLOT_SIZE * index)
-        data[at : at + layout.SLOT_SIZE] = layout.seal(layout.SLOT.pack(tag, 2**64 - 1), index)
+    header = layout.Header(*layout.HEADER.unpack_from(data))
+    for index, at in enumerate(range(header.name_table, header.key_list, layout.NAME_SLOT_SIZE)):
+        tag, size, _, check = layout.NAME_SLOT.unpack_from(data, at)
+        fields = layout.NAME_SLOT.pack(tag, size, 2**64 - 1, check)
+        data[at : at + layout.NAME_SLOT_SIZE] = layout.seal(fields, header.identity ^ index)
+    data[header.key_table : header.name_table] = b"\xff" * (header.name_table - header.key_table)
     (tmp_path / "k.kdx").write_bytes(data)
-    with refused("corrupt", "index slot"):
+    with refused("corrupt", "the record of k1"):
         kerndex.open(tmp_path / "k.kdx").find("k1", 1, "cuda_ptx")

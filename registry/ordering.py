@@ -1,0 +1,20 @@
+"""The order of variants in a registry, and what may stand side by side there."""
+
+from kerndex.formats.architectures import portability
+from kerndex.formats.errors import Corrupt, DuplicateArtifact, InvalidArtifact
+from kerndex.formats.keys import Key
+from kerndex.formats.variant import Variant
+
+
+def order(variant: Variant) -> tuple[Key, tuple[int, int, str]]:
+    """Variants are written in this order, so that the one they came in leaves no trace in the file."""
+    return variant.key, portability(variant.key.format, variant.arch)
+
+
+def check_neighbours(earlier: Variant, later: Variant) -> None:
+    if order(earlier) > order(later):
+        raise Corrupt(f"{later} is out of order, after {earlier}")
+    if (earlier.key, earlier.arch) == (later.key, later.arch):
+        raise DuplicateArtifact(f"{later} is given twice")
+    if earlier.key[:2] == later.key[:2] and earlier.contract.to_data() != later.contract.to_data():
+        raise InvalidArtifact(f"{earlier} and {later} share a version, but differ in args, bounds, where or in_place")

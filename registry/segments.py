@@ -1,0 +1,134 @@
+"""The folder NAME.kdx.d, where each push is a .kdx file that never changes, and the rules for adding one."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.changes import Change, compare, is_same_build
+from kerndex.formats.errors import Conflict
+from kerndex.formats.signing import signatures
+from kerndex.registry.copying import copies
+from kerndex.registry.files import Draft, locked, opened_folder
+from kerndex.registry.layers import NOTHING_PUSHED, Layers, Pushed, newest
+from kerndex.registry.reader import Reader
+from kerndex.registry.writer import write_into
+
+_NAME = re.compile(r"[0-9]{10}\.kdx")
+_KEPT_OPEN = 256
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    """"added", "replaced", "updated" (its doc or signatures) or "unchanged"."""
+    is_needed: bool
+    """One that only the served file has is stored too, or else the next rebuild of that file could lose it."""
+
+
+class Segments:
+    """For one thread at a time. Other processes may share the folder."""
+
+    def __init__(self, registry: Path) -> None:
+        self.folder = registry.with_name(f"{registry.name}.d")
+        self._listed: list[tuple[str, int, int]] = []
+        self._pushed = NOTHING_PUSHED
+        self._open = lru_cache(_KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
+
+    def read(self) -> Pushed:
+        """As the folder is now."""
+        listed = sorted(self._list())
+        if listed != self._listed:
+            known = len(self._listed) if listed[: len(self._listed)] == self._listed else 0
+            more = [partial(self._open, *each) for each in listed[known:]]
+            self._pushed, self._listed = (self._pushed if known else NOTHING_PUSHED).extended(more), listed
+        return self._pushed
+
+    def draft(self) -> Draft:
+        self.folder.mkdir(exist_ok=True)
+        return Draft(self.folder)
+
+    def publish(self, base: Reader, draft: Draft, upload: Reader, rebuilt: bool) -> Counter[str]:
+        """Make a verified upload a segment, durably, or change nothing. Returns how many variants had each outcome."""
+        with locked(self.folder / "lock"), ExitStack() as stack:
+            layers, outcomes = Layers(base, self.read()), Counter[str]()
+            drafts, displaced = list[Draft](), list[KernelCallArtifact]()
+            for kernel in upload.kernels():
+                for artifact, verdict in zip(kernel, judge(layers, kernel, rebuilt), strict=True):
+                    outcomes[verdict.outcome] += 1
+                    drafts = [draft] if verdict.is_needed else drafts
+                    if verdict.outcome == "replaced":
+                        displaced += _only_in_base(layers, artifact)
+            if displaced:
+                # Their digests must outlive the file. Alone, this segment changes no answer.
+                drafts.insert(0, stack.enter_context(self.draft()))
+                write_into(drafts[0].file, copies(displaced))
+            with opened_folder(self.folder.parent) as parent:
+                os.fsync(parent)
+            last = int(self._listed[-1][0].partition(".")[0]) if self._listed else 0
+            for number, each in enumerate(drafts, last + 1):
+                os.fchmod(each.file.fileno(), os.fstat(each.file.fileno()).st_mode & 0o444)
+                each.name(self.folder / f"{number:010d}.kdx")
+        return outcomes
+
+    def _list(self) -> Iterator[tuple[str, int, int]]:
+        if self.folder.exists():
+            for entry in os.scandir(self.folder):
+                if _NAME.fullmatch(entry.name):
+                    yield entry.name, entry.inode(), entry.stat().st_mtime_ns
+
+
+def judge(layers: Layers, kernel: list[KernelCallArtifact], rebuilt: bool) -> list[Verdict]:
+    """What a push would do with each of a kernel's variants. Raises `conflict` if it would change a published one."""
+    name = kernel[0].key[:2]
+    served, pushed = _changes(layers.variants(*name), kernel), _changes(newest(layers.pushed.history(*name)), kernel)
+    for change in served.values():
+        if change.breaks(rebuilt):
+            other, remedy = ("contract", "") if change.kind == "contract" else ("payload", ", or push with --rebuilt")
+            raise Conflict(f"{change}. It is published with another {other}: give it a new version{remedy}")
+    words = {"added": "added", "payload": "replaced", "notes": "updated"}
+    places = ((each.format, each.arch) for each in kernel)
+    return [Verdict(words[served[at].kind] if at in served else "unchanged", at in pushed) for at in places]
+
+
+def check_base(base: Reader, pushed: Pushed) -> None:
+    """Refuse a file that has another build of something pushed, unless a push has had or replaced that build."""
+    for name in ((target, version) for target, versions in pushed.segments.items() for version in versions):
+        if kernel := base.variants(*name):
+            history = pushed.history(*name)
+            unknown = [each for each in kernel if not any(is_same_build(each, build) for build in history)]
+            for change in compare(newest(history), unknown):
+                if change.breaks():
+                    remedy = "give it a new version" + ", or push it with --rebuilt" * (change.kind == "payload")
+                    raise Conflict(f"{base.name} conflicts with what was pushed: {change}. Leave it out, {remedy}")
+
+
+def open_with_segments(path: Path) -> Layers:
+    layers = Layers(Reader.open(path), Segments(path).read())
+    check_base(layers.base, layers.pushed)
+    return layers
+
+
+def _changes(old: list[KernelCallArtifact], new: list[KernelCallArtifact]) -> dict[tuple[str, str], Change]:
+    """A push takes nothing away: neither a variant that it lacks, nor a signature."""
+    given = {(each.format, each.arch): each for each in new}
+
+    def adds_nothing(change: Change) -> bool:
+        if change.kind == "notes" and change.fields.keys() == {"signatures"}:
+            return (
+                signatures(given[change.format, change.arch]).items() <= (change.fields["signatures"][0] or {}).items()
+            )
+        return change.kind == "removed"
+
+    return {(change.format, change.arch): change for change in compare(old, new) if not adds_nothing(change)}
+
+
+def _only_in_base(layers: Layers, artifact: KernelCallArtifact) -> Iterable[KernelCallArtifact]:
+    name, place = artifact.key[:2], (artifact.format, artifact.arch)
+    if any((each.format, each.arch) == place for each in layers.pushed.history(*name)):
+        return []
+    return [each for each in layers.base.variants(*name) if (each.format, each.arch) == place]

@@ -1,0 +1,141 @@
+"""Calls of one kernel for a person to copy, with the smallest arguments that its contract is found to take."""
+
+import json
+import keyword
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+from typing import Any
+
+from kerndex.formats.architectures import CUDA_FORMATS
+from kerndex.formats.arguments import Bounds, BufferArg
+from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.contract import Shape
+from kerndex.formats.errors import Error
+from kerndex.formats.expressions import UNITS
+from kerndex.formats.variant import Variant
+
+_TRIES = 500
+_LISTED = 256
+"""The most elements that are worth spelling out in JSON."""
+_OUTSIDE_NUMPY = ("bf16", "f8e4m3", "f8e5m2")
+_TOKEN = ' -H "Authorization: Bearer $KERNDEX_TOKEN"'
+
+
+def snippets(kernel: Sequence[KernelCallArtifact], url: str, has_token: bool) -> dict[str, str]:
+    """By title."""
+    runnable = [each for each in kernel if each.format == "cpu_object"] or [
+        e for e in kernel if e.format in CUDA_FORMATS
+    ]
+    first, curl = (runnable or kernel)[0], f"curl --fail-with-body{_TOKEN * has_token}"
+    route = f"{url}/v1/kernels/{first.target}/{first.version}"
+    saved, payload = shlex.quote(f"./{first.key.name}.{first.format}"), shlex.quote(f"{route}/{first.format}/payload")
+    fetch = f"{curl} -o {saved} \\\n  {payload}"
+    if not runnable:
+        found = f"kerndex.open({_quoted(url)}).get({_quoted(first.target)}, {first.version}, {_quoted(first.format)})"
+        return {"Python": f"import kerndex\n\npayload = {found}.payload", "curl: download": fetch}
+    backend, example = "cpu" if first.format == "cpu_object" else "cuda", _Example(first.variant)
+    name, (imports, arguments) = _quoted(first.key.name), example.in_python()
+    result = {
+        "Python: run here": (
+            f"{imports}kernel = kerndex.open({_quoted(url)}).kernel({name}, backend={_quoted(backend)})\n"
+            f"print(kernel({arguments}))"
+        ),
+        "Python: run on the server": (
+            f"{imports}with kerndex.connect({_quoted(url)}, backend={_quoted(backend)}) as remote:\n"
+            f"    kernel = remote.kernel({name})\n    print(kernel({arguments.replace(chr(10), chr(10) + '    ')}))"
+        ),
+    }
+    if (sent := example.in_json()) is not None:
+        body = shlex.quote(json.dumps({"backend": backend, "args": sent}))
+        launch = shlex.quote(f"{route}/launch")
+        result["curl: launch"] = f"{curl} {launch} \\\n  -H 'Content-Type: application/json' \\\n  -d {body}"
+    return {**result, "curl: download": fetch}
+
+
+class _Example:
+    def __init__(self, variant: Variant) -> None:
+        contract = variant.contract
+        self._values, shapes = _sizes(variant)
+        given = {
+            name: shapes.get(name, (4,))
+            for name, arg in contract.buffers.items()
+            if not arg.optional and (arg.is_read or arg.shape is None)
+        }
+        inferred = {axis.name for name in given for axis in contract.buffers[name].shape or ()}
+        # A dimension that only an output shows is no argument, so then the output must be given.
+        for name, arg in contract.buffers.items():
+            if hidden := {axis.name for axis in arg.shape or ()} & (
+                contract.dimensions - contract.scalars.keys() - inferred
+            ):
+                given[name], inferred = shapes.get(name, (4,)), inferred | hidden
+        self._shapes = given
+        self._args = [
+            arg for arg in contract.args if arg.name in given or arg.name in contract.scalars.keys() - inferred
+        ]
+
+    def in_python(self) -> tuple[str, str]:
+        """The imports, and what stands between the call's brackets."""
+        lines, modules = [], set()
+        for arg in self._args:
+            if isinstance(arg, BufferArg):
+                module = "ml_dtypes" if arg.dtype.name in _OUTSIDE_NUMPY else "np"
+                filler = "zeros" if arg.dtype.is_integer else "ones"  # Integers may be indices.
+                value = f"np.{filler}({self._shapes[arg.name]}, {module}.{arg.dtype.long_name})"
+                modules |= {"numpy as np", module.replace("np", "numpy as np")}
+            else:
+                value = repr(self._scalar(arg))
+            is_plain = not keyword.iskeyword(arg.name)
+            lines.append(f"{arg.name}={value}" if is_plain else f"**{{{_quoted(arg.name)}: {value}}}")
+        imports = "".join(f"import {module}\n" for module in sorted({*modules, "kerndex"}))
+        return f"{imports}\n", "".join(f"\n    {line}," for line in lines) + "\n" * bool(lines)
+
+    def in_json(self) -> dict[str, Any] | None:
+        if sum(math.prod(max(extent, 1) for extent in shape) for shape in self._shapes.values()) > _LISTED:
+            return None
+        arguments = {}
+        for arg in self._args:
+            if isinstance(arg, BufferArg):
+                value: Any = True if arg.dtype.name == "bool" else int(not arg.dtype.is_integer)
+                for extent in reversed(self._shapes[arg.name]):
+                    value = [value] * extent
+            arguments[arg.name] = value if isinstance(arg, BufferArg) else self._scalar(arg)
+        return arguments
+
+    def _scalar(self, arg: Any) -> Any:
+        return self._values.get(arg.name, False if arg.dtype.name == "bool" else 2.0)
+
+
+def _sizes(variant: Variant) -> tuple[dict[str, int], dict[str, Shape]]:
+    """Values for the dimensions, and the shapes that follow. If no try will do, the first, for the user to edit."""
+    contract = variant.contract
+    names = sorted(contract.dimensions)
+    choices = [[*_choices(contract.bounds.get(name, Bounds()), name in variant.names)] for name in names]
+    alike = ([each[min(step, len(each) - 1)] for each in choices] for step in range(12))
+    for chosen in (*alike, *islice(product(*choices), _TRIES)):
+        values = dict(zip(names, chosen, strict=True))
+        try:
+            variant.geometry({**values, UNITS: 1})
+            shapes = {
+                name: tuple(axis.evaluate(values) for axis in arg.shape)
+                for name, arg in contract.buffers.items()
+                if arg.shape is not None
+            }
+            if all(extent > 0 for shape in shapes.values() for extent in shape):
+                return values, shapes
+        except Error:
+            pass
+    return {name: each[0] for name, each in zip(names, choices, strict=True)}, {}
+
+
+def _choices(bounds: Bounds, is_size: bool) -> Iterator[int]:
+    step, lowest = bounds.multiple_of or 1, bounds.min
+    for wanted in (4, 2, 1, 8, 16, 3, 32, 64, 128, 256, 512, 1024) if is_size else (1,):
+        value = wanted if lowest is None else max(wanted, lowest)
+        value += -value % step
+        yield value if bounds.max is None or value <= bounds.max else bounds.max - bounds.max % step
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text)

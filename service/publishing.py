@@ -1,0 +1,80 @@
+"""The routes that take a push."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+from fastapi import FastAPI, Request, Response
+
+from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Unavailable
+from kerndex.registry.files import Draft
+from kerndex.registry.remote.pushing import REGISTRY, PushReport
+from kerndex.service import models, requests, wire
+from kerndex.service.holdings import Holdings
+from kerndex.service.logs import log
+from kerndex.service.requests import PlanRequest, respond
+from kerndex.service.settings import Limits
+
+_KINDS = (REGISTRY, "application/octet-stream")
+_WRITE_FROM = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BYTES = {"type": "string", "format": "binary"}
+_FILE = {"requestBody": {"required": True, "content": {kind: {"schema": _BYTES} for kind in _KINDS}}}
+
+
+def add_publishing_routes(app: FastAPI, holdings: Holdings, limits: Limits) -> None:
+    @contextmanager
+    def noting_refusal() -> Iterator[None]:
+        try:
+            try:
+                yield
+            except OSError as error:
+                cause = f"the server cannot store the push, and has kept none of it: {error.strerror}"
+                raise LimitExceeded(cause).with_status(507) if error.errno in _NO_ROOM else Unavailable(cause) from None
+        except Error as error:
+            holdings.pushes[error.code] += 1
+            log(logging.WARNING, "push_refused", code=error.code, cause=str(error))
+            raise
+
+    @app.post("/v1/push/plan", response_model=models.Plan, openapi_extra=requests.describe(PlanRequest))
+    async def plan(request: Request, rebuilt: bool = False) -> Response:
+        """For each record, whether a push needs to send its variant. It changes nothing."""
+        with noting_refusal():
+            body, kind = await requests.read_body(request, limits.body, wire.limit("body", limits.body))
+            records = requests.parse(PlanRequest, body, kind, limits).artifacts
+            artifacts: Iterator[KernelCallArtifact] = map(FetchedArtifact, records)
+            kernels = [[*kernel] for _, kernel in groupby(artifacts, key=lambda artifact: artifact.key[:2])]
+            return respond(request, {"needed": await holdings.aside(holdings.plan, kernels, rebuilt)})
+
+    @app.post("/v1/push", response_model=models.Pushed, openapi_extra=_FILE)
+    async def push(request: Request, rebuilt: bool = False) -> Response:
+        """Add the kernels of a .kdx file, all or none. They are on disk before the answer."""
+        with noting_refusal():
+            if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in _KINDS:
+                raise ArgumentMismatch(f"the Content-Type must be {REGISTRY}").with_status(415)
+            with holdings.draft() as draft:
+                await receive(request, draft)
+                outcomes = await holdings.publish(draft, rebuilt)
+        report = {name: outcomes[name] for name in PushReport._fields}
+        holdings.pushes["ok"] += 1
+        log(logging.INFO, "pushed", **report)
+        return respond(request, report)
+
+    async def receive(request: Request, draft: Draft) -> None:
+        def admit(size: int) -> None:
+            if size > limits.push:
+                raise LimitExceeded(f"the file is too large; {wire.limit('push', limits.push)}").with_status(413)
+
+        admit(int(request.headers.get("content-length", 0)))
+        pieces, received, written = [], 0, 0
+        async for piece in request.stream():
+            admit(received := received + len(piece))
+            pieces.append(piece)
+            if received - written >= _WRITE_FROM:
+                await holdings.aside(draft.file.writelines, pieces)
+                pieces, written = [], received
+        await holdings.aside(draft.file.writelines, pieces)
+        await holdings.aside(draft.file.flush)
