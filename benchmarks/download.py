@@ -14,6 +14,8 @@ from benchmarks.harness import Missing, Row, nginx, payload, running, serving, t
 
 KEYS, SIZE = 20_000, 4096
 LARGE_KEYS, LARGE_SIZE = 16, 8 << 20
+FILES = 10_000
+"""Few enough for nginx to keep them all open."""
 BUNDLE, BUNDLES = 256, 400
 SECONDS, ROUNDS = 2, 5
 
@@ -46,10 +48,10 @@ def run(folder):
             for keys, label in ((1, "one key"), (KEYS, f"{KEYS:,} keys at random")):
                 mine, peer = rates(folder, (ours, GETS % keys, 32), (theirs, GETS % keys, 32))
                 yield Row(f"GET of a 4 KiB payload, {label}", mine, "FastAPI route", peer, unit="/s", at_least=3.0)
-        with nginx(as_files(folder / "small", KEYS, SIZE)) as theirs:
-            check_payloads([theirs], KEYS, SIZE)
+        with nginx(as_files(folder / "small", FILES, SIZE)) as theirs:
+            check_payloads([theirs], FILES, SIZE)
             posts = POSTS % (BUNDLES, bundles(folder / "bundles", ours))
-            mine, peer = rates(folder, (ours, posts, 4), (theirs, GETS % KEYS, 32))
+            mine, peer = rates(folder, (ours, posts, 4), (theirs, GETS % FILES, 32))
             yield Row(f"/v1/lookup of {BUNDLE}, in kernels", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
 
     root = as_files(folder / "large", LARGE_KEYS, LARGE_SIZE)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,16 +100,26 @@ def payload(number, size):
     return number.to_bytes(8, "little") * (size // 8)
 
 
-def write_many(path, keys, size):
+def write_many(path, keys, size, then=()):
     fields = {"version": 1, "format": "cuda_ptx", "arch": "sm_80", "entry": "k", "args": ["x: inout f32[n]", "n: u32"]}
-    write_registry(path, (Item(Variant({**fields, "target": target(i)}), [payload(i, size)]) for i in range(keys)))
+    numbers = range(keys) if isinstance(keys, int) else keys
+    write_registry(
+        path, chain((Item(Variant({**fields, "target": target(i)}), [payload(i, size)]) for i in numbers), then)
+    )
     return path
 
 
+def timed(*words, **environment):
+    """Seconds for one command."""
+    started = time.perf_counter()
+    subprocess.run([*KERNDEX, *words], check=True, capture_output=True, env=os.environ | environment)
+    return time.perf_counter() - started
+
+
 @contextmanager
-def running(command):
+def running(command, **environment):
     """A server that prints its URL at the end of its first line. Yields that, and the process."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=os.environ | environment) as server:
         try:
             yield server.stdout.readline().split()[-1], server
         finally:
@@ -140,5 +151,5 @@ def nginx(root, sendfile="off"):
                 process.terminate()
 
 
-def serving(registry, *options):
-    return running([*KERNDEX, "serve", registry, "--port", "0", "--log-level", "error", *options])
+def serving(registry, *options, **environment):
+    return running([*KERNDEX, "serve", registry, "--port", "0", "--log-level", "error", *options], **environment)

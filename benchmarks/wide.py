@@ -15,7 +15,6 @@ import numpy as np
 import kerndex
 from benchmarks.harness import (
     EXAMPLES,
-    KERNDEX,
     LARGE,
     Row,
     build_examples,
@@ -25,6 +24,7 @@ from benchmarks.harness import (
     running,
     saxpy_arrays,
     serving,
+    timed,
 )
 
 PTX = b".version 8.0\n.target sm_80\n.entry k(.param .u64 x, .param .u32 n) {\n.reg .f32 %%f<4>; // %d\n%b}\n"
@@ -101,12 +101,6 @@ def commands(folder, path, url):
         ("build, up to date", ["build", EXAMPLES / "kernels.toml", "--format", "cpu", "-o", folder / "again.kdx"]),
     ]:
         yield Row(f"kerndex {label}", statistics.median(timed(*words) for _ in range(5)) * 1e3, unit="ms")
-
-
-def timed(*words):
-    started = time.perf_counter()
-    subprocess.run([*KERNDEX, *words], check=True, capture_output=True)
-    return time.perf_counter() - started
 
 
 def until_ready(path):

@@ -21,6 +21,8 @@ class KernelCallArtifact:
 
     extent: Any = None
     """Where a file has the payload. Equal payloads share one."""
+    is_at_hand = False
+    """Whether `payload` costs neither time nor memory."""
     is_digested = False
     """Whether `payload` is a private copy that has been held against its SHA-256."""
 
@@ -37,6 +39,9 @@ class KernelCallArtifact:
     def stored(self) -> memoryview:
         """The payload as its source keeps it, compressed or not, read afresh."""
         raise NotImplementedError
+
+    def keep(self) -> None:
+        """It is in use, though its payload may not have been asked for. A source with a cache needs to know."""
 
     def expanded(self, stored: memoryview) -> memoryview:
         if len(stored) == self.size:

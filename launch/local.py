@@ -44,6 +44,7 @@ class LocalSession(Session):
                 except Unavailable as error:
                     rejected[artifact] = str(error)
                 else:
+                    artifact.keep()
                     return LocalExecutor(self.runtime, artifact.variant, entry)
         raise self._source.none_fits(artifacts, self.device, rejected)
 

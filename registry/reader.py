@@ -165,6 +165,7 @@ class _PassedArtifact(_KeyedArtifact):
     """Its payload is set from the start, and a slot is quicker than an attribute that hides a descriptor."""
 
     __slots__ = ("payload", "place")
+    is_at_hand = True
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -40,6 +40,9 @@ class Vouched(KernelCallArtifact):
         self.verified(stored := self._given.stored())
         return stored
 
+    def keep(self) -> None:
+        self._given.keep()
+
     @lazy
     def payload(self) -> memoryview:
         # A copy, since a mapped file could still be changed after the check.

@@ -34,6 +34,8 @@ class Bundle:
                 parts.append(_NIL)
                 self.absent += 1
                 continue
+            if not artifact.is_at_hand:
+                self._admit(size + artifact.size)
             record, payload = artifact.packed_record(), artifact.payload
             size += len(payload)
             if size > allowed:

@@ -3,7 +3,7 @@ import os
 import pytest
 from catalogue import PROBES, examples
 from hypothesis import settings
-from support import needs_gpu, serving, write_manifest
+from support import PUBLISHER, needs_gpu, serving, write_manifest
 
 import kerndex
 from kerndex.registry.toolchain import find_nvcc
@@ -14,8 +14,22 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_settings(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("KERNDEX_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
     os.environ["KERNDEX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ.pop("KERNDEX_TOKEN", None)
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty one."""
+    monkeypatch.setenv("KERNDEX_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+@pytest.fixture
+def publisher(monkeypatch):
+    """For servers and clients alike."""
+    monkeypatch.setenv("KERNDEX_PUBLISH_TOKEN", PUBLISHER)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Manifests, registries, servers and assertions that the tests share."""
 
+import hashlib
 import http.client
 import json
 import os
@@ -23,11 +24,12 @@ import kerndex
 from kerndex.formats.variant import Variant
 from kerndex.registry.ordering import order
 from kerndex.registry.toolchain import find_nvcc
-from kerndex.registry.writer import Item, write_registry
+from kerndex.registry.writer import Copy, Item, write_registry
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES, KERNELS = ROOT / "examples", ROOT / "tests/kernels"
 KERNDEX = [sys.executable, "-m", "kerndex"]
+PUBLISHER = "publish-s3cret"
 FOR_EVER = 2**63
 HAS_GPU = os.path.exists("/dev/nvidiactl")
 
@@ -86,6 +88,30 @@ def write(path, *payloads_and_fields, compress=False):
     items = [Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields]
     write_registry(path, sorted(items, key=lambda item: order(item.variant)), compress)
     return kerndex.open(path)
+
+
+def write_records(path, *fields_and_payloads):
+    """As a forger would: nothing is checked but the checksums' own arithmetic."""
+    copies = []
+    for fields, payload in fields_and_payloads:
+        honest = {**variant().to_data(), "sha256": hashlib.sha256(payload).hexdigest(), "size": len(payload)}
+        copies.append(Copy(Variant(honest | fields), honest | fields, memoryview(payload)))
+    write_registry(path, copies)
+
+
+def writing(folder, value, target="k", version=1, scalars="", before=""):
+    """A kernel in C that writes `value`, which may use `scalars`."""
+    text = f"{before}void k(int* y{''.join(f', int {name}' for name in scalars)}) {{ *y = {value}; }}"
+    (source := folder / f"{hashlib.sha256(text.encode()).hexdigest()[:8]}.c").write_text(text)
+    build = {"format": "cpu_object", "source": str(source), "entry": "k"}
+    args = ["y: out i32[1]", *(f"{name}: i32" for name in scalars)]
+    return {"target": target, "version": version, "args": args, "build": [build]}
+
+
+def pushed(server, *payloads_and_fields, rebuilt=False):
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "new.kdx"), *payloads_and_fields)
+        return kerndex.push(path, server.url, rebuilt=rebuilt)
 
 
 def built(folder, *builds, **kernel):

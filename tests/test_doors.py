@@ -1,16 +1,14 @@
 """Who is let in: tokens, browsers, and a proxy that ends TLS."""
 
 import http.client
-import shutil
-import socket
 import ssl
-import subprocess
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 
 import numpy as np
 import pytest
+from hosts import needs_nginx, running_nginx
 from numpy.testing import assert_array_equal
-from support import ROOT, assert_problem, blocks, cli, eventually, is_alive, one, read_reply, refused, serving
+from support import assert_problem, blocks, cli, eventually, is_alive, one, read_reply, refused, serving
 
 import kerndex
 
@@ -25,8 +23,6 @@ UPGRADE = {
 }
 DOORS = [(PAYLOAD, None, {}), ("/v1/kernels", None, {}), ("/metrics", None, {}), (LAUNCH, {"backend": "cpu"}, {})]
 DOORS += [(CONNECT, None, UPGRADE)]
-NGINX = shutil.which("nginx") or shutil.which("nginx", path=f"/usr/sbin:{ROOT}/.venv/nginx/usr/sbin")
-needs_nginx = pytest.mark.skipif(not (NGINX and shutil.which("openssl")), reason="nginx or openssl is not installed")
 
 
 def test_a_token_guards_every_door_and_is_never_logged(registry_path):
@@ -95,41 +91,10 @@ def test_no_type_that_a_form_can_send_is_taken(server, kind):
     assert_problem(server.request(LAUNCH, b'{"backend": "cpu"}', {"Content-Type": kind}), 415, "argument_mismatch")
 
 
-@contextmanager
 def nginx(folder, server, idle="1d"):
     """With the configuration that the docs give."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:prime256v1",
-        "-nodes",
-        "-subj",
-        "/CN=test",
-    ]
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "key.pem", "-out", "cert.pem"]
-    subprocess.run(["openssl", *request, *names], cwd=folder, check=True, capture_output=True)
-    site = blocks("docs/security.md", "nginx")[0].replace("listen 443", f"listen 127.0.0.1:{port}")
-    site = site.replace("8470", str(server.port)).replace("/etc/ssl/kerndex", str(folder)).replace(" 1d;", f" {idle};")
-    places = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {places} {site} }}"
-    )
-
-    def listens():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen([NGINX, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
-        try:
-            eventually(listens)
-            yield f"https://127.0.0.1:{port}"
-        finally:
-            process.terminate()
+    site = blocks("docs/security.md", "nginx")[0].replace("8470", str(server.port))
+    return running_nginx(folder, site.replace(" 1d;", f" {idle};"))
 
 
 @needs_nginx

@@ -1,21 +1,16 @@
 """`kerndex.open(URL)`."""
 
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgpack
 import pytest
+from hosts import hosting
 from numpy.testing import assert_array_equal
 from support import floats, refused
 
 import kerndex
 
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNDEX_CACHE", str(tmp_path))
-    return tmp_path / "payloads"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 def test_a_served_registry_answers_as_its_file_does(server, registry):
@@ -35,8 +30,8 @@ def test_a_fetched_kernel_runs_here(server, backend):
 
 def test_payloads_are_cached_and_a_damaged_entry_is_fetched_again(server, cache):
     artifact = kerndex.open(server.url).find("demo.saxpy")
-    assert not cache.exists()
-    payload, entry = artifact.payload, cache / artifact.sha256
+    assert not (cache / "payloads").exists()
+    payload, entry = artifact.payload, cache / "payloads" / artifact.sha256
     written = entry.stat().st_ino
     assert kerndex.open(server.url).find("demo.saxpy").payload == payload
     assert entry.stat().st_ino == written
@@ -45,26 +40,24 @@ def test_payloads_are_cached_and_a_damaged_entry_is_fetched_again(server, cache)
 
 
 def test_bytes_that_do_not_match_their_digest_are_refused(registry, cache):
-    class Liar(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            records = {"artifacts": [registry.find("demo.saxpy").record]}
-            self.wfile.write(b"other bytes" if "/payload" in self.path else msgpack.packb(records))
+    artifact = registry.find("demo.saxpy")
 
-    with HTTPServer(("127.0.0.1", 0), Liar) as liar:
-        threading.Thread(target=liar.serve_forever).start()
-        try:
-            served = kerndex.open(f"http://127.0.0.1:{liar.server_port}")
-            with refused("corrupt", "SHA-256"):
+    def lie(request):
+        request.reply(
+            200, lies.pop() if "/payload" in request.path else msgpack.packb({"artifacts": [artifact.record]})
+        )
+
+    lies = [bytes(artifact.size + 1), b"other bytes", bytes(artifact.size)]
+    with hosting(lie) as liar:
+        served = kerndex.open(liar.url)
+        for phrase in ("SHA-256", "do not give a payload", "sends more than"):
+            with refused("corrupt", phrase):
                 bytes(served.find("demo.saxpy").payload)
-            with refused("corrupt", "was asked for demo.sum"):
-                served.find("demo.sum")
-            with refused("unreachable", "as a kerndex server does"):
-                list(served.keys())
-        finally:
-            liar.shutdown()
-    assert not cache.exists()
+        with refused("corrupt", "was asked for demo.sum"):
+            served.find("demo.sum")
+        with refused("unreachable", "as a kerndex server does"):
+            list(served.keys())
+    assert not (cache / "payloads").exists()
 
 
 def test_no_server_is_unreachable():

@@ -41,6 +41,10 @@ class Cache:
                 return payload
         return None
 
+    def has_payload(self, artifact: KernelCallArtifact) -> bool:
+        _touch(path := self._payload_path(artifact))
+        return os.path.exists(path)
+
     def keep_payload(self, artifact: KernelCallArtifact, payload: memoryview) -> None:
         self._write(self._payload_path(artifact), payload)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NoReturn
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
@@ -105,6 +106,11 @@ class _CachedArtifact(KernelCallArtifact):
 
     def stored(self) -> memoryview:
         return self._remote.stored()
+
+    def keep(self) -> None:
+        if not self._cache.has_payload(self):
+            with suppress(Unreachable):
+                self.payload  # noqa: B018
 
     @lazy
     def payload(self) -> memoryview:

@@ -30,7 +30,7 @@ def add_catalogue_routes(app: FastAPI, holdings: Holdings) -> None:
         keys = await holdings.aside(count_keys, holdings.generation)
         return respond(request, {"name": holdings.path.name, "keys": keys, "refusal": holdings.refusal})
 
-    @app.get("/v1/catalogue/{name}", include_in_schema=False)
+    @app.get("/v1/catalogue/{name:path}", include_in_schema=False)
     async def kernel(request: Request, name: str, url: Annotated[str, Query(max_length=2000)]) -> Response:
         """`url` is the server's as the browser knows it, which a proxy may have changed."""
 
