@@ -10,6 +10,7 @@ import urllib.request
 
 import msgpack
 
+import kerndex
 from benchmarks.harness import Missing, Row, nginx, payload, running, serving, target, write_many
 
 KEYS, SIZE = 20_000, 4096
@@ -53,6 +54,11 @@ def run(folder):
             posts = POSTS % (BUNDLES, bundles(folder / "bundles", ours))
             mine, peer = rates(folder, (ours, posts, 4), (theirs, GETS % FILES, 32))
             yield Row(f"/v1/lookup of {BUNDLE}, in kernels", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
+            with serving(folder / "empty.kdx", "--create", KERNDEX_PUBLISH_TOKEN="benchmark") as (pushed, _):
+                kerndex.push(folder / "many.kdx", pushed, token="benchmark")
+                posts = POSTS % (BUNDLES, bundles(folder / "more", pushed))
+                mine, peer = rates(folder, (pushed, posts, 4), (theirs, GETS % FILES, 32))
+            yield Row("the same, all of them pushed", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
 
     root = as_files(folder / "large", LARGE_KEYS, LARGE_SIZE)
     with (

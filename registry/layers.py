@@ -48,19 +48,25 @@ class Layers(Source):
     def __init__(self, base: Reader, pushed: Pushed = NOTHING_PUSHED, former: Reader | None = None) -> None:
         """`former` is the file that `base` has replaced, for clients that got a record from it and want the payload."""
         self.base, self.pushed, self.former = base, pushed, former
+        self._only: dict[tuple[str, Version], Segment] = {}
+        """The kernels so far found to be in one segment and nowhere else, whose own index then answers."""
         if not pushed.keys:
             self.find = base.find  # type: ignore[method-assign]
 
     def find(
         self, target: str, version: Version = None, format: str = "cpu_object", arch: str | None = None
     ) -> KernelCallArtifact | None:
+        if segment := self._only.get((target, version)):
+            return segment().find(target, version, format, arch)
+        pushed = self.pushed.segments
+        if target not in pushed and target.rpartition(".v")[0] not in pushed:
+            return self.base.find(target, version, format, arch)
         name, number = split_name(target, version)
-        if name not in self.pushed.segments:
-            return self.base.find(name, number, format, arch)
-        segments = self.pushed.segments[name].get(number or 0, ())
+        segments = pushed.get(name, {}).get(number or 0, ())
         if len(segments) == 1 and not self.base.variants(name, number):
+            self._only[name, number] = segments[0]
             return segments[0]().find(name, number, format, arch)
-        return super().find(name, number, format, arch)
+        return super().find(target, version, format, arch)
 
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:
         return _merged(self.base.keys(prefix, after), self._pushed_keys(prefix, after))

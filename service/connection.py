@@ -10,6 +10,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
+from kerndex.registry.remote.routes import is_loopback
 from kerndex.service import wire
 from kerndex.service.responses import problem
 from kerndex.service.settings import Limits
@@ -19,6 +20,7 @@ PROGRESS = 32 << 10
 """The bytes that a client must send or take in each `slow` seconds, unless it finishes a request."""
 _BYTES_ACKED = struct.Struct("=120xQ")
 """In Linux's tcp_info. The socket's own buffer hides a reader's progress for megabytes."""
+_LOCAL_QUEUE = 256 << 10
 _LINGER, _MOST_LINGERING = 1.0, 128
 
 _lingering: set["Connection"] = set()
@@ -95,6 +97,11 @@ class Connection(HttpToolsProtocol):
             yield
         finally:
             self._on_lost = None
+
+    def expect_long_answer(self) -> None:
+        """To a client or proxy on this machine, a short queue is still in the processor's cache when it is read."""
+        if self.client and is_loopback(self.client[0]) and not self.transport.is_closing():
+            self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_QUEUE)
 
     def check_pace(self, now: float) -> None:
         """Close the connection if the server has waited on its client for too long."""

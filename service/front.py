@@ -49,6 +49,8 @@ class Front:
 
     async def _send(self, scope: Scope, send: Send, answer: Answer) -> None:
         body = b"" if scope["method"] == "HEAD" else answer.body
+        if len(body) > PIECE:
+            scope["state"]["connection"].expect_long_answer()
         with self._budget.share() as share:
             if isinstance(body, Expansion):
                 try:
