@@ -372,8 +372,11 @@ def diff(
 @app.command()
 def keygen(name: Annotated[Path, typer.Argument(help="Writes NAME.key and NAME.pub.")] = Path("kerndex")) -> None:
     """Make an Ed25519 key pair for signing."""
+    from kerndex.registry.keyfiles import read_public
+
     private, public = kerndex.keygen(name)
     print(f"wrote {private}, which signs and must stay secret, and {public}, for those who are to trust it")
+    print(f"`kerndex show` lists its signatures as {min(read_public([public]))}")
 
 
 @app.command()

@@ -74,7 +74,7 @@ def judge(
 
 
 def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Iterator[str]:
-    from kerndex.formats.signing import signatures
+    from kerndex.formats.signing import signers
 
     first = artifacts[0].variant
     yield first.key.name
@@ -86,7 +86,7 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
             word = "chosen" if verdict["chosen"] else "not used" if verdict["fits"] else "rejected"
             device = verdict["device"] and f"on {verdict['device']}"
             yield f"  {word:<{_LABEL}} {': '.join(filter(None, [device, verdict['reason']]))}"
-        record = {**artifact.variant.to_data(), "sha256": artifact.sha256, "signed_by": [*signatures(artifact)]}
+        record = {**artifact.variant.to_data(), "sha256": artifact.sha256, "signed_by": signers(artifact)}
         yield from _fields(
             record, "entry", "abi", "count", "params", "checked", "static", "grid", "block", "cluster", "shared"
         )

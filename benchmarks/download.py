@@ -1,5 +1,6 @@
 """Payloads from one server process, beside a FastAPI route and nginx. wrk makes the load."""
 
+import http.client
 import random
 import re
 import shutil
@@ -11,7 +12,7 @@ import urllib.request
 import msgpack
 
 import kerndex
-from benchmarks.harness import Missing, Row, nginx, payload, running, serving, target, write_many
+from benchmarks.harness import Missing, Row, nginx, payload, race, running, serving, target, write_many
 
 KEYS, SIZE = 20_000, 4096
 LARGE_KEYS, LARGE_SIZE = 16, 8 << 20
@@ -68,7 +69,21 @@ def run(folder):
     ):
         check_payloads(urls := [ours, copying, splicing], LARGE_KEYS, LARGE_SIZE)
         mine, *peers = (each * LARGE_SIZE / 1e9 for each in rates(folder, *((u, GETS % LARGE_KEYS, 4) for u in urls)))
-        yield Row("GET of an 8 MiB payload", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
+        yield Row("GET of an 8 MiB payload, wrk", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
+        mine, *peers = (LARGE_SIZE / each / 1e3 for each in race({u: reader(u) for u in urls}, 2 * LARGE_KEYS).values())
+        yield Row("the same, one http.client", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
+
+
+def reader(url):
+    connection, landing = http.client.HTTPConnection(url.removeprefix("http://")), bytearray(LARGE_SIZE)
+
+    def side(calls):
+        for number in range(calls):
+            connection.request("GET", f"/{route(number % LARGE_KEYS)}")
+            assert connection.getresponse().readinto(landing) == LARGE_SIZE
+            assert landing[-8:] == payload(number % LARGE_KEYS, 8)
+
+    return side
 
 
 def route(number):

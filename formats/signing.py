@@ -51,6 +51,11 @@ def is_signed(artifact: KernelCallArtifact, keys: Collection[str]) -> bool:
     return any(_is_valid(key, given[key], terms_digest(artifact)) for key in keys if key in given)
 
 
+def signers(artifact: KernelCallArtifact) -> list[str]:
+    """The keys whose signatures are valid."""
+    return [key for key in [*signatures(artifact)][:MAX_SIGNATURES] if is_signed(artifact, [key])]
+
+
 def check_signatures(artifact: KernelCallArtifact) -> None:
     """Each must be its key's own, whether or not anyone trusts that key."""
     with_signatures(artifact, {})

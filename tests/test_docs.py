@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -25,27 +25,42 @@ def assert_prints(script, folder):
     assert set(promised) <= set(output.splitlines())
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-def test_the_readme(tmp_path):
+@contextmanager
+def running(commands, folder):
+    """A shell's output, and the port that stands for 8470. What it has left in the background runs to the end."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    shutil.copytree(EXAMPLES, tmp_path / "examples")
-    commands = blocks("README.md", "sh")[1].replace("8470", port)
-    if not find_nvcc():
-        commands = commands.replace("-o demo.kdx", "-o demo.kdx --format cpu_object")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
-    with (tmp_path / "output").open("w") as output:
-        shell = subprocess.Popen(
-            ["bash", "-ec", commands], cwd=tmp_path, env=environment, stdout=output, process_group=0
-        )
+    shutil.copytree(EXAMPLES, folder / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with (folder / "output").open("w") as output:
+        command = ["bash", "-ec", commands.replace("8470", port)]
+        shell = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, process_group=0)
     try:
         assert shell.wait(200) == 0
-        assert "y = [12. 14.]" in (tmp_path / "output").read_text()
-        assert (tmp_path / "saxpy.so").read_bytes() == kerndex.open(tmp_path / "demo.kdx").find("demo.saxpy").payload
-        assert_prints(blocks("README.md", "python")[0].replace("8470", port), tmp_path)
+        yield (folder / "output").read_text(), port
     finally:
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGTERM)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_readme(tmp_path):
+    commands = blocks("README.md", "sh")[1]
+    if not find_nvcc():
+        commands = commands.replace("-o demo.kdx", "-o demo.kdx --format cpu_object")
+    with running(commands, tmp_path) as (output, port):
+        assert "y = [12. 14.]" in output
+        assert (tmp_path / "saxpy.so").read_bytes() == kerndex.open(tmp_path / "demo.kdx").find("demo.saxpy").payload
+        assert_prints(blocks("README.md", "python")[0].replace("8470", port), tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_the_pages_on_sharing(tmp_path):
+    pages = [f"docs/{name}.md" for name in ("publishing", "fetching", "signing")]
+    with running("".join(blocks(page, "sh")[0] for page in pages), tmp_path) as (output, port):
+        for line in ("pushed 3 variants: 3 added", "total = [3.]", "total = [7.]", "part.kdx: 3 kernels", "intact"):
+            assert line in output
+        assert_prints("".join(blocks(page, "python")[0] for page in pages[1:]).replace("8470", port), tmp_path)
 
 
 def test_the_python_page(tmp_path, registry_path, server):

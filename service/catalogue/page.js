@@ -117,7 +117,7 @@ function variant(record) {
   ];
   const digest = (hex) => make("div", { title: hex }, hex.slice(0, 12));
   const text = (parts) => parts.filter(Boolean).join("\n");
-  const signers = Object.keys(record.signatures ?? {}).map(digest);
+  const signers = record.signers.map(digest);
   const entry = text([record.entry, ...(record.static ?? [])]);
   return [record.format, record.arch, size(record.size), entry, text(launch), text(needs), digest(record.sha256), signers];
 }

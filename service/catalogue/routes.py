@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
+from kerndex.formats.signing import signers
 from kerndex.service.catalogue.snippets import snippets
 from kerndex.service.holdings import Holdings
 from kerndex.service.requests import respond
@@ -44,7 +45,7 @@ def add_catalogue_routes(app: FastAPI, holdings: Holdings) -> None:
                     "versions": sorted(versions, reverse=True),
                     # As text, since JavaScript would round a large number.
                     "bounds": [_spell(axis, bounds.to_data()) for axis, bounds in found[0].contract.bounds.items()],
-                    "artifacts": [each.record for each in found],
+                    "artifacts": [{**each.record, "signers": signers(each)} for each in found],
                     "withheld": [f"{each.format} {each.arch}" for each in withheld],
                     "snippets": snippets(found, url.rstrip("/"), "authorization" in request.headers),
                 },
