@@ -42,7 +42,7 @@ class Workbench:
         """One that is loaded already stays as it is. See `wire.stamped` for a name that has a stamp."""
         if kernel := self.kernels.get(name):
             return kernel
-        plain, _, stamp = name.partition("@")
+        plain, _, stamp = str(name).partition("@")
         kernel = self.load(plain, None)
         if stamp and name != wire.stamped(kernel.variant):
             raise Conflict(f"{plain} has another contract on the server now; ask the session for the kernel again")
