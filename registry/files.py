@@ -67,30 +67,23 @@ class Draft:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, synced, only if the block ends without an error."""
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as file:  # Such as /dev/null, which a rename would destroy.
             yield file
         return
     path = Path(os.path.realpath(path))
-    with naming_errors(path):
+    try:
         draft = Draft(path.parent)
+    except OSError as error:
+        error.filename = str(path)  # A draft's own name would mean nothing to the user.
+        raise
     with draft:
         yield draft.file
         with contextlib.suppress(FileNotFoundError):
             os.fchmod(draft.file.fileno(), path.stat().st_mode & 0o777)
-        draft.name(path, durable)
-
-
-@contextlib.contextmanager
-def naming_errors(path: Path) -> Iterator[None]:
-    """A draft's own name would mean nothing to the user."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = str(path)
-        raise
+        draft.name(path)
 
 
 @contextlib.contextmanager

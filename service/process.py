@@ -118,6 +118,8 @@ class WorkerProcess:
     def inspect(self, now: float, thoroughly: bool) -> float:
         """End it if it is overdue, too large or stopped. Returns when it would next be overdue."""
         expires = self.page.slots[status.EXPIRES]
+        if not expires:
+            self._offered = []  # It has loaded what it wanted, and these would keep a replaced file's copy on disk.
         if 0 < expires <= now:
             self.kill(
                 "deadline",
@@ -189,8 +191,6 @@ class WorkerProcess:
             raise ValueError("too large")
         verb, *operands = msgpack.unpackb(await reader.readexactly(size))
         body = await reader.readexactly(body_size)
-        if verb == "done":
-            self._offered = []
         if verb == "leaving":
             reason, problem = operands
             self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))

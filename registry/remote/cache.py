@@ -18,7 +18,7 @@ import msgpack
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, Corrupt
 from kerndex.registry import layout
-from kerndex.registry.files import cache_folder, locked, replacing
+from kerndex.registry.files import Draft, cache_folder, locked
 
 DEFAULT_SIZE = 10 << 30
 _BLOCK = 4096
@@ -82,15 +82,15 @@ class Cache:
         if (size := _on_disk(len(data)) + _BLOCK * (not path.parent.exists())) > self._most:
             return
         with contextlib.suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            # The ledger spares a count of every file. It is raised first, so that a kill can only leave it too high.
-            with locked(self.folder / "ledger") as ledger:
-                noted = os.pread(ledger, 20, 0).strip()
-                used = int(noted) if noted.isdigit() and int(noted) + size <= self._most else self._make_room(size)
-                os.pwrite(ledger, b"%20d" % (used + size), 0)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path, durable=False) as file:
-                    file.write(data)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with Draft(path.parent) as draft:
+                draft.file.write(data)
+                # The ledger spares a count of every file. It is raised first, so a kill can only leave it too high.
+                with locked(self.folder / "ledger") as ledger:
+                    noted = os.pread(ledger, 20, 0).strip()
+                    fits = noted.isdigit() and int(noted) + size <= self._most
+                    os.pwrite(ledger, b"%20d" % ((int(noted) if fits else self._make_room(size)) + size), 0)
+                    draft.name(path, durable=False)
 
     def _make_room(self, size: int) -> int:
         """Drop the longest unused, and a tenth more, so that the next count is a while off. Returns what is left."""
