@@ -55,6 +55,8 @@ def lock(
     trust: Trusted = None,
 ) -> None:
     """Pin kernels' versions and digests in a lock file."""
+    if str(output) == "-":
+        raise kerndex.ArgumentMismatch("-o needs a file's name")
     report = kerndex.lock(source, output, kernels=kernels or (), prefix=prefixes or (), arch=arches or (), trust=trust)
     display.tell_part(output, report)
 

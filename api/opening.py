@@ -1,6 +1,7 @@
 """The two ways in: open a registry, or connect to a server's worker."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from kerndex.formats.errors import ArgumentMismatch
@@ -56,7 +57,7 @@ class Registry:
 
 
 def is_url(source: object) -> bool:
-    return isinstance(source, str) and "://" in source
+    return isinstance(source, str) and ("://" in source or source.startswith(("http:/", "https:/")))
 
 
 def is_static(url: str) -> bool:
@@ -90,11 +91,15 @@ def connect(
 
 
 def open_source(source: str | os.PathLike[str], token: str | None) -> Source:
-    if not is_url(source):
-        return Reader.open(source)
-    from kerndex.registry.remote.caching import CachingSource
+    if is_url(source):
+        from kerndex.registry.remote.caching import CachingSource
 
-    return CachingSource(str(source), token)
+        return CachingSource(str(source), token)
+    if not os.path.isdir(f"{os.fspath(source)}.d"):
+        return Reader.open(source)
+    from kerndex.registry.segments import open_with_segments
+
+    return open_with_segments(Path(source))
 
 
 def vetted(source: Source, trust: "Trust", lock: str | os.PathLike[str] | None) -> Source:

@@ -11,10 +11,11 @@ from kerndex.formats.changes import Change, compare_all
 from kerndex.formats.errors import ArgumentMismatch
 from kerndex.opening import is_url, open_source, spare_source, vetted
 from kerndex.registry.copying import copies, fetched_copies
+from kerndex.registry.files import chunks
+from kerndex.registry.layout import MAGIC
 from kerndex.registry.locking import write_lock
 from kerndex.registry.progress import Progress
 from kerndex.registry.reader import Reader
-from kerndex.registry.segments import open_with_segments
 from kerndex.registry.selection import Selection
 from kerndex.registry.vetting import Trust
 from kerndex.registry.writer import write_registry
@@ -47,10 +48,14 @@ def pull(
     lock: File | None = None,
     progress: Progress | None = None,
 ) -> PullReport:
-    """Write a registry, or a part of it, to one file. A served file comes with what was pushed over it."""
+    """Write a registry, or a part of it, to one file."""
     spare_source(source, output)
-    opened = open_source(source, token) if is_url(source) else open_with_segments(Path(source))
-    part = _Part(Selection(vetted(opened, trust, lock), *map(_listed, (kernels, prefix, arch))), "pulling", progress)
+    spare_source(lock or source, output, "the lock file")
+    part = _Part(
+        Selection(vetted(open_source(source, token), trust, lock), *map(_listed, (kernels, prefix, arch))),
+        "pulling",
+        progress,
+    )
     artifacts = (artifact for kernel in part for artifact in kernel)
     write_registry(output, (fetched_copies if is_url(source) else copies)(artifacts))
     return part.report()
@@ -67,7 +72,8 @@ def lock(
     trust: Trust = None,
 ) -> PullReport:
     """Pin kernels as they are now, for `open(lock=…)`. No payload is read."""
-    spare_source(source, output)
+    if os.path.isfile(output) and next(chunks(Path(output)), b"").startswith(MAGIC):
+        raise ArgumentMismatch(f"the output, {os.fspath(output)}, is a registry")
     opened = vetted(open_source(source, token), trust, None)
     part = _Part(Selection(opened, *map(_listed, (kernels, prefix, arch))), "pinning", None)
     write_lock(output, part)

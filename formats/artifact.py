@@ -43,6 +43,9 @@ class KernelCallArtifact:
     def keep(self) -> None:
         """It is in use, though its payload may not have been asked for. A source with a cache needs to know."""
 
+    def read_ahead(self, end: int) -> None:
+        """Its file's payloads from this one up to that offset are wanted next, on this thread."""
+
     def expanded(self, stored: memoryview) -> memoryview:
         if len(stored) == self.size:
             return stored
@@ -117,6 +120,24 @@ class KernelCallArtifact:
 
     def __repr__(self) -> str:
         return f"<KernelCallArtifact {self}>"
+
+
+class WrappedArtifact(KernelCallArtifact):
+    """Another artifact, whose payload it gives only as a private copy that matches the digest."""
+
+    is_digested = True
+
+    def __init__(self, given: KernelCallArtifact) -> None:
+        self.record, self.extent, self.given = given.record, given.extent, given
+
+    def stored(self) -> memoryview:
+        return self.given.stored()
+
+    def keep(self) -> None:
+        self.given.keep()
+
+    def read_ahead(self, end: int) -> None:
+        self.given.read_ahead(end)
 
 
 def _no_payload(artifact: KernelCallArtifact) -> memoryview:

@@ -74,8 +74,13 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any], names: Sequence
 
 
 def _spell(name: str, old: Any, new: Any) -> str:
-    if name in ("doc", "signatures"):
-        return f"{name} changed"
+    if name == "doc":
+        return "doc changed"
+    if name == "signatures":
+        before, after = (
+            ", ".join(f"{key:.12}" for key in each) if type(each) is dict else "nobody" for each in (old, new)
+        )
+        return f"signed by {before} -> {after}"
     if name == "sha256":
         return f"sha256 {old!s:.12} -> {new!s:.12}"
     if name == "args" and type(old) is type(new) is list and len(old) == len(new):

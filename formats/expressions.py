@@ -55,6 +55,10 @@ class Expression:
     def __hash__(self) -> int:
         return hash(self._text)
 
+    @property
+    def constants(self) -> list[int]:
+        return [int(token) for token in _TOKEN.findall(self._text) if token.isdigit()]
+
     def to_data(self) -> int | str:
         return self._tree if isinstance(self._tree, int) else self._text
 

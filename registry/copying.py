@@ -6,9 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import Corrupt
+from kerndex.registry.layout import ALIGNMENT
 from kerndex.registry.writer import Copy
 
 _AT_ONCE = 8
+_RUN = 2 << 20
 _BYTES_AHEAD = 256 << 20
 
 
@@ -18,19 +20,38 @@ def copies(artifacts: Iterable[KernelCallArtifact]) -> Iterator[Copy]:
 
 
 def fetched_copies(artifacts: Iterable[KernelCallArtifact]) -> Iterator[Copy]:
-    """The same, several at once, so that a far host's round trips overlap."""
-    pool, ahead, size = ThreadPoolExecutor(_AT_ONCE), deque[tuple[Future[Copy], int]](), 0
+    """The same, several runs at once, so that a far host's round trips overlap."""
+    pool, ahead, size = ThreadPoolExecutor(_AT_ONCE), deque[tuple[Future[list[Copy]], int]](), 0
     try:
-        for artifact, is_first in _firsts(artifacts):
-            ahead.append((pool.submit(_copy, artifact, is_first), artifact.size))
-            size += artifact.size
-            while len(ahead) > 4 * _AT_ONCE or size > _BYTES_AHEAD:
+        for run in _runs(artifacts):
+            ahead.append((pool.submit(_copy_run, run), sum(artifact.size for artifact, _ in run)))
+            size += ahead[-1][1]
+            while len(ahead) > 2 * _AT_ONCE or size > _BYTES_AHEAD:
                 size -= ahead[0][1]
-                yield ahead.popleft()[0].result()
+                yield from ahead.popleft()[0].result()
         while ahead:
-            yield ahead.popleft()[0].result()
+            yield from ahead.popleft()[0].result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _runs(artifacts: Iterable[KernelCallArtifact]) -> Iterator[list[tuple[KernelCallArtifact, bool]]]:
+    """Payloads that are neighbours in a file, and so one range of it. A server's come one by one."""
+    run, start, end = list[tuple[KernelCallArtifact, bool]](), 0, 0
+    for artifact, is_first in _firsts(artifacts):
+        offset, size, _ = artifact.extent or (-1, 0, 0)
+        if is_first and not (run and 0 <= offset - end < ALIGNMENT and offset + size - start <= _RUN):
+            yield from filter(None, [run])
+            run, start = [], offset
+        run.append((artifact, is_first))
+        end = (offset + size if artifact.extent else 0) if is_first else end
+    yield from filter(None, [run])
+
+
+def _copy_run(run: list[tuple[KernelCallArtifact, bool]]) -> list[Copy]:
+    if len(wanted := [artifact for artifact, is_first in run if is_first]) > 1:
+        wanted[0].read_ahead(sum(wanted[-1].extent[:2]))
+    return [_copy(*each) for each in run]
 
 
 def _firsts(artifacts: Iterable[KernelCallArtifact]) -> Iterator[tuple[KernelCallArtifact, bool]]:

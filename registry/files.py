@@ -1,6 +1,7 @@
 """Files that are read in pieces, and replaced whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ _CHUNK = 1 << 20
 
 def cache_folder(part: str) -> Path:
     if chosen := os.environ.get("KERNDEX_CACHE"):
-        return Path(chosen, part).absolute()
+        return Path(chosen, part).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kerndex", part)
 
 
@@ -34,13 +35,15 @@ def chunks(path: Path) -> Iterator[bytes]:
 class Draft:
     """A file that nobody sees until it is given its name. Without one, it is gone when the block ends."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mode: int = 0o666) -> None:
         self._spare = folder / f".draft.{os.urandom(8).hex()}"
         # A file without a name leaves nothing behind when its writer is killed. NFS has none.
         try:
-            descriptor, self._is_named = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), False
-        except OSError:
-            descriptor, self._is_named = os.open(self._spare, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666), True
+            descriptor, self._is_named = os.open(folder, os.O_TMPFILE | os.O_RDWR, mode), False
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
+                raise
+            descriptor, self._is_named = os.open(self._spare, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), True
         self.file: BinaryIO = open(descriptor, "wb", buffering=_CHUNK)  # noqa: SIM115
 
     def name(self, path: Path, durable: bool = True) -> None:
@@ -74,12 +77,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
         return
     path = Path(os.path.realpath(path))
-    try:
-        draft = Draft(path.parent)
-    except OSError as error:
-        error.filename = str(path)  # A draft's own name would mean nothing to the user.
-        raise
-    with draft:
+    with Draft(path.parent) as draft:
         yield draft.file
         with contextlib.suppress(FileNotFoundError):
             os.fchmod(draft.file.fileno(), path.stat().st_mode & 0o777)

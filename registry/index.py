@@ -27,7 +27,7 @@ _MAX_PART = layout.FULL_PAGE + layout.MAX_BLOCK
 class Index(Source):
     """A kernel takes two reads, whatever the file's size: a window of the name table, and its block of records."""
 
-    def __init__(self, name: str, head: memoryview, size: int) -> None:
+    def __init__(self, name: str, head: memoryview, size: int | None) -> None:
         self.name = name
         if head[: len(layout.MAGIC)] != layout.MAGIC:
             raise Corrupt(f"{name} is not a kerndex registry; `kerndex build` makes one from a manifest")
@@ -38,13 +38,13 @@ class Index(Source):
             raise Unavailable(
                 f"{name} needs a newer kerndex: its layout is {header.version}, and this reads {layout.VERSION}"
             )
-        if size != header.size:
+        if size not in (None, header.size):
             raise Corrupt(f"{name} is damaged: it has {size} bytes, but was written with {header.size}")
         self._name_slots = (header.key_list - header.name_table) // NAME_SLOT_SIZE
         if not (
             (header.name_table - header.key_table) // layout.KEY_SLOT.size >> header.key_bits > 0
             and self._name_slots >> header.name_bits > 0
-            and header.key_list <= header.directory == size - PAGE_SIZE * header.pages
+            and header.key_list <= header.directory == header.size - PAGE_SIZE * header.pages
         ):
             raise self.damaged("its header")
 
@@ -66,10 +66,12 @@ class Index(Source):
 
     def search(self, words: list[str], after: Key | None = None) -> Iterator[Key]:
         for text in self._parts(KEYS, self._page_of(after) if after else 0):
-            folded = str(text, "latin-1").lower()
+            # A rough spelling of the names, which rules out most pages and lines without parsing them.
+            folded = str(text, "latin-1").lower().replace("/", ".v")
             if all(word in folded for word in words):
-                keys = (self._parse(line) for line in _lines(text) if not words or words[0] in line.lower())
-                yield from (key for key in matching(keys, words[1:]) if key > (after or ()))
+                lines = zip(_lines(text), folded.split("\n"), strict=True)
+                keys = (self._parse(line) for line, rough in lines if not words or words[0] in rough)
+                yield from (key for key in matching(keys, words) if key > (after or ()))
 
     def kernels(self, prefix: str = "", after: Key | None = None) -> Iterator[list[KernelCallArtifact]]:
         start = start_of(prefix, after)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 from kerndex.formats.errors import ArgumentMismatch, Conflict
-from kerndex.registry.files import open_input
+from kerndex.registry.files import Draft, open_input
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -27,12 +27,12 @@ def keygen(name: File = "kerndex") -> tuple[Path, Path]:
     if taken := [str(path) for path in (private, public) if os.path.lexists(path)]:
         raise Conflict(f"{', '.join(taken)} would be overwritten, so nothing was written; choose another name")
     key = Ed25519PrivateKey.generate()
-    with open(os.open(private, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as file:
-        file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-        file.flush()
-        os.fsync(file)
-    with public.open("xb") as file:
-        file.write(key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
+    with Draft(private.parent, 0o600) as secret, Draft(public.parent) as shown:
+        secret.file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        shown.file.write(key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
+        shown.file.flush()
+        secret.name(private)
+        shown.name(public)
     return private, public
 
 

@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice, takewhile
+from itertools import chain, groupby, islice, takewhile
 from typing import NamedTuple
 
 from kerndex.formats.architectures import portability
@@ -77,8 +78,14 @@ class Layers(Source):
     def kernels(self, prefix: str = "", after: Key | None = None) -> Iterator[list[KernelCallArtifact]]:
         return super().kernels(prefix, after) if self.pushed.keys else self.base.kernels(prefix, after)
 
-    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
-        former = self.former.variants(target, version) if self.former else []
+    def kernels_checked(self) -> Iterator[list[KernelCallArtifact]]:
+        segments = {each for versions in self.pushed.segments.values() for held in versions.values() for each in held}
+        for reader in chain([self.base], (segment() for segment in segments)):
+            deque(reader.verify(), maxlen=0)
+        return self.kernels()
+
+    def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:
+        former = self.former.variants(target, version) if self.former and lately else []
         history, current = [*former, *self._history(target, version)], self._artifacts(target, version)
         builds = {str(sorted(terms(each.record).items())): each for each in history}.values()
         return [_fully_signed(each, history) for each in builds if not any(is_same_build(each, c) for c in current)]

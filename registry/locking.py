@@ -3,11 +3,12 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kerndex.formats.artifact import KernelCallArtifact
-from kerndex.formats.errors import ArgumentMismatch, Unavailable, Untrusted
+from kerndex.formats.devices import Device
+from kerndex.formats.errors import ArgumentMismatch, Error, Unavailable, Untrusted
 from kerndex.formats.keys import Key, split_name
 from kerndex.formats.signing import terms_digest
 from kerndex.registry.files import open_input, replacing
@@ -50,6 +51,13 @@ class Locked(Source):
     def withheld(self, target: str, version: int) -> list[KernelCallArtifact]:
         return [each for each in self._source.withheld(target, version) if _label(each) in self._pins[target][version]]
 
+    def none_fits(
+        self, kernel: Sequence[KernelCallArtifact], device: Device, rejected: Mapping[KernelCallArtifact, str]
+    ) -> Error:
+        error = super().none_fits(kernel, device, rejected)
+        error.within(f"among what {self._path} pins")
+        return error
+
     def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
         versions = self._pins.get(target, {})
         number = max(versions, default=None) if version is None else version
@@ -74,7 +82,8 @@ class Locked(Source):
     def _mismatch(self, artifact: KernelCallArtifact, pin: dict[str, str]) -> str:
         if artifact.sha256 == pin["sha256"]:
             return f"{artifact} has the payload that {self._path} pins, but another contract or entry"
-        return f"{artifact} has the SHA-256 {artifact.sha256}, but {self._path} pins {pin['sha256']}"
+        lost = ", which the source does not keep, or not with a signature that is trusted"
+        return f"{artifact} has the SHA-256 {artifact.sha256}, but {self._path} pins {pin['sha256']}{lost}"
 
 
 def _label(artifact: KernelCallArtifact) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.changes import Change, compare, is_same_build
-from kerndex.formats.errors import Conflict
+from kerndex.formats.errors import Conflict, Corrupt
 from kerndex.formats.signing import signatures
 from kerndex.registry.copying import copies
 from kerndex.registry.files import Draft, locked, opened_folder
@@ -37,12 +37,15 @@ class Segments:
         self.folder = registry.with_name(f"{registry.name}.d")
         self._listed: list[tuple[str, int, int]] = []
         self._pushed = NOTHING_PUSHED
+        self.removed: list[str] = []
+        """The files that have gone from it, until the owner clears this."""
         self._open = lru_cache(_KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
 
     def read(self) -> Pushed:
         """As the folder is now."""
         listed = sorted(self._list())
         if listed != self._listed:
+            self.removed += sorted({each[0] for each in set(self._listed) - set(listed)})
             known = len(self._listed) if listed[: len(self._listed)] == self._listed else 0
             more = [partial(self._open, *each) for each in listed[known:]]
             self._pushed, self._listed = (self._pushed if known else NOTHING_PUSHED).extended(more), listed
@@ -52,8 +55,11 @@ class Segments:
         self.folder.mkdir(exist_ok=True)
         return Draft(self.folder)
 
-    def publish(self, base: Reader, draft: Draft, upload: Reader, rebuilt: bool) -> Counter[str]:
-        """Make a verified upload a segment, durably, or change nothing. Returns how many variants had each outcome."""
+    def publish(self, base: Reader, draft: Draft, upload: Reader, rebuilt: bool) -> tuple[Counter[str], list[str]]:
+        """Make a verified upload a segment, durably, or change nothing.
+
+        Returns how many variants had each outcome, and the names of the new files.
+        """
         with locked(self.folder / "lock"), ExitStack() as stack:
             layers, outcomes = Layers(base, self.read()), Counter[str]()
             drafts, displaced = list[Draft](), list[KernelCallArtifact]()
@@ -70,10 +76,11 @@ class Segments:
             with opened_folder(self.folder.parent) as parent:
                 os.fsync(parent)
             last = int(self._listed[-1][0].partition(".")[0]) if self._listed else 0
-            for number, each in enumerate(drafts, last + 1):
+            names = [f"{number:010d}.kdx" for number in range(last + 1, last + 1 + len(drafts))]
+            for name, each in zip(names, drafts, strict=True):
                 os.fchmod(each.file.fileno(), os.fstat(each.file.fileno()).st_mode & 0o444)
-                each.name(self.folder / f"{number:010d}.kdx")
-        return outcomes
+                each.name(self.folder / name)
+        return outcomes, names
 
     def _list(self) -> Iterator[tuple[str, int, int]]:
         if self.folder.exists():
@@ -85,7 +92,8 @@ class Segments:
 def judge(layers: Layers, kernel: list[KernelCallArtifact], rebuilt: bool) -> list[Verdict]:
     """What a push would do with each of a kernel's variants. Raises `conflict` if it would change a published one."""
     name = kernel[0].key[:2]
-    served, pushed = _changes(layers.variants(*name), kernel), _changes(newest(layers.pushed.history(*name)), kernel)
+    intact = [each for each in newest(layers.pushed.history(*name)) if _is_intact(each)]
+    served, pushed = _changes(layers.variants(*name), kernel), _changes(intact, kernel)
     for change in served.values():
         if change.breaks(rebuilt):
             other, remedy = ("contract", "") if change.kind == "contract" else ("payload", ", or push with --rebuilt")
@@ -95,16 +103,25 @@ def judge(layers: Layers, kernel: list[KernelCallArtifact], rebuilt: bool) -> li
     return [Verdict(words[served[at].kind] if at in served else "unchanged", at in pushed) for at in places]
 
 
-def check_base(base: Reader, pushed: Pushed) -> None:
-    """Refuse a file that has another build of something pushed, unless a push has had or replaced that build."""
+def check_base(base: Reader, pushed: Pushed) -> list[str]:
+    """Refuse a file that has another build of something pushed, unless a push has had or replaced that build.
+
+    Returns the file's variants that a push overrides.
+    """
+    overridden = []
     for name in ((target, version) for target, versions in pushed.segments.items() for version in versions):
         if kernel := base.variants(*name):
             history = pushed.history(*name)
-            unknown = [each for each in kernel if not any(is_same_build(each, build) for build in history)]
-            for change in compare(newest(history), unknown):
-                if change.breaks():
-                    remedy = "give it a new version" + ", or push it with --rebuilt" * (change.kind == "payload")
-                    raise Conflict(f"{base.name} conflicts with what was pushed: {change}. Leave it out, {remedy}")
+            known = {(each.format, each.arch) for each in kernel if any(is_same_build(each, b) for b in history)}
+            for change in (change for change in compare(newest(history), kernel) if change.breaks()):
+                if (change.format, change.arch) not in known:
+                    remedy = (
+                        "push it with --rebuilt, " * (change.kind == "payload")
+                        + "give it a new version, or leave it out"
+                    )
+                    raise Conflict(f"{base.name} conflicts with what was pushed: {change}. {remedy.capitalize()}")
+                overridden.append(f"{change.kernel} {change.format} {change.arch}")
+    return overridden
 
 
 def open_with_segments(path: Path) -> Layers:
@@ -125,6 +142,14 @@ def _changes(old: list[KernelCallArtifact], new: list[KernelCallArtifact]) -> di
         return change.kind == "removed"
 
     return {(change.format, change.arch): change for change in compare(old, new) if not adds_nothing(change)}
+
+
+def _is_intact(artifact: KernelCallArtifact) -> bool:
+    """If not, pushing it again mends it."""
+    try:
+        return bool(artifact.stored())
+    except Corrupt:
+        return False
 
 
 def _only_in_base(layers: Layers, artifact: KernelCallArtifact) -> Iterable[KernelCallArtifact]:

@@ -17,7 +17,8 @@ class Selection:
 
     def __init__(self, source: Source, names: Sequence[str], prefixes: Sequence[str], arches: Sequence[str]) -> None:
         self._source, self._arches = source, arches
-        self._devices = [Device.of(arch) for arch in arches if arch != ANY]
+        self._devices = {arch: None if arch == ANY else Device.of(arch) for arch in arches}
+        self._met: set[str] = set()
         outermost = {each for each in prefixes if not any(each != p and each.startswith(p) for p in prefixes)}
         self._prefixes = sorted(outermost) if names or prefixes else [""]
         named = {kernel[0].key[:2]: kernel for kernel in map(source.artifacts, names)}
@@ -38,23 +39,21 @@ class Selection:
         """In order. One that `arches` leave out is empty."""
         parts = {(prefix, 0): self._source.kernels(prefix) for prefix in self._prefixes}
         parts |= {name: iter([kernel]) for name, kernel in self._named.items()}
-        is_empty = True
         for kernel in (kernel for start in sorted(parts) for kernel in parts[start]):
-            if chosen := self._for_arches(kernel) if self._arches else kernel:
-                is_empty = False
-            else:
+            if not (chosen := self._for_arches(kernel) if self._arches else kernel):
                 self.left_out.append(kernel[0].key)
             yield chosen
-        if is_empty:
-            raise NotFound(f"none of these kernels has a variant for {' or '.join(self._arches)}")
+        if unmet := [arch for arch in self._arches if arch not in self._met]:
+            raise NotFound(f"none of these kernels has a variant for {' or '.join(unmet)}")
 
     def _for_arches(self, kernel: list[KernelCallArtifact]) -> list[KernelCallArtifact]:
         """Of each format, the variant of that very architecture, or else the one that such a device would take."""
         chosen = []
         for _, group in groupby(kernel, key=lambda artifact: artifact.format):
             variants = [*group]
-            chosen += [each for each in variants if each.arch in self._arches]
-            for device in self._devices:
-                if all(each.arch != device.arch for each in variants):
-                    chosen += rank(variants, device)[0][:1]
+            for arch, device in self._devices.items():
+                exact = [each for each in variants if each.arch == arch]
+                if found := exact or (rank(variants, device)[0][:1] if device else []):
+                    chosen += found
+                    self._met.add(arch)
         return [each for each in kernel if each in chosen]

@@ -25,7 +25,7 @@ class Source(ABC):
         """A kernel, or nothing. None asks for the latest."""
 
     def search(self, words: list[str], after: Key | None = None) -> Iterator[Key]:
-        """The keys that have every one of these lower-case words in them."""
+        """The keys that have every one of these lower-case words in their kernel's name or their format."""
         return matching(self.keys("", after), words)
 
     def kernels(self, prefix: str = "", after: Key | None = None) -> Iterator[list[KernelCallArtifact]]:
@@ -37,8 +37,8 @@ class Source(ABC):
         """All of them, with whatever else the source can check about itself."""
         return self.kernels()
 
-    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
-        """Earlier builds of a kernel's variants, which lock files may still pin."""
+    def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:
+        """Earlier builds of a kernel's variants, which lock files may pin. `lately` adds those kept for a while."""
         return []
 
     def withheld(self, target: str, version: int) -> list[KernelCallArtifact]:
@@ -111,7 +111,7 @@ def start_of(prefix: str, after: Key | None) -> Key:
 def matching(keys: Iterator[Key], words: list[str]) -> Iterator[Key]:
     if not words:
         return keys
-    return matching((key for key in keys if words[0] in f"{key[0]}/{key[1]}/{key[2]}".lower()), words[1:])
+    return matching((key for key in keys if words[0] in f"{key[0]}.v{key[1]} {key[2]}".lower()), words[1:])
 
 
 def pick(kernel: Sequence[KernelCallArtifact], format: str, arch: str | None) -> KernelCallArtifact | None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.artifact import KernelCallArtifact, WrappedArtifact
 from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.keys import Key
 from kerndex.formats.lazy import lazy
@@ -28,27 +28,17 @@ def trusted_keys(trust: Trust) -> frozenset[str]:
     return read_public(paths)
 
 
-class Vouched(KernelCallArtifact):
+class Vouched(WrappedArtifact):
     """Its record is known to be genuine, so its payload must match that by more than a checksum."""
 
-    is_digested = True
-
-    def __init__(self, given: KernelCallArtifact) -> None:
-        self.record, self.extent, self._given = given.record, given.extent, given
-
     def stored(self) -> memoryview:
-        self.verified(stored := self._given.stored())
+        self.verified(stored := self.given.stored())
         return stored
-
-    def keep(self) -> None:
-        self._given.keep()
 
     @lazy
     def payload(self) -> memoryview:
         # A copy, since a mapped file could still be changed after the check.
-        return (
-            self._given.payload if self._given.is_digested else self.verified(memoryview(bytes(self._given.stored())))
-        )
+        return self.given.payload if self.given.is_digested else self.verified(memoryview(bytes(self.given.stored())))
 
 
 class Trusting(Source):
@@ -70,8 +60,8 @@ class Trusting(Source):
     def kernels_checked(self) -> Iterator[list[KernelCallArtifact]]:
         return map(self.insist, self._source.kernels_checked())
 
-    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
-        return self._admitted(self._source.replaced(target, version))
+    def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:
+        return self._admitted(self._source.replaced(target, version, lately))
 
     def withheld(self, target: str, version: int) -> list[KernelCallArtifact]:
         return [each for each in self._source.variants(target, version) if not is_signed(each, self._keys)]

@@ -79,7 +79,9 @@ class Downloads:
             return next((each for each in fitting if each.sha256 == digest), None)
 
         found = among(source.variants(name, number))
-        if found := found or (among(source.replaced(name, number)) if number and is_target(name) else None):
+        if found := found or (
+            among(source.replaced(name, number, lately=True)) if number and is_target(name) else None
+        ):
             return found
         current = source.get(target, version, format, arch)
         raise NotFound(f"{current.key} for {current.arch} has the digest {current.sha256}, not the one asked for")

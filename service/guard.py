@@ -14,11 +14,11 @@ _OPEN_PATHS = ("/healthz", "/readyz", "/")
 """The catalogue's page holds no data. It asks for the token."""
 _REFUSALS = {
     "token": "this server needs its token: set KERNDEX_TOKEN, or send Authorization: Bearer",
-    "publish": "a push needs this server's publish token: set KERNDEX_PUBLISH_TOKEN",
+    "publish": "the publish token is missing or wrong: KERNDEX_PUBLISH_TOKEN must be the same as the server's",
     "host": "without a token, this server answers only to localhost and loopback addresses",
     "origin": "without a token, this server does not answer other sites' pages",
 }
-_OFF = "publishing is off: this server was started without KERNDEX_PUBLISH_TOKEN"
+_OFF = "publishing is off: this server was started with no value in KERNDEX_PUBLISH_TOKEN"
 
 
 class Guard:

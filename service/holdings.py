@@ -67,7 +67,7 @@ class Holdings:
             Trusting(layers, self._trusted).insist(kernel)
         return [verdict.is_needed for kernel in kernels for verdict in judge(layers, kernel, rebuilt)]
 
-    async def publish(self, draft: Draft, rebuilt: bool) -> Counter[str]:
+    async def publish(self, draft: Draft, rebuilt: bool) -> tuple[Counter[str], list[str]]:
         try:
             upload = await self.aside(self._verified, Reader(draft.file, "the upload"))
         except Corrupt as error:
@@ -103,8 +103,12 @@ class Holdings:
         pushed = await self.aside(self._segments.read)
         if pushed is not self._layers.pushed:
             self._serve(Layers(self._layers.base, pushed, self._layers.former))
-            if self._waiting:
-                await self._take_base(self._waiting)
+            removed, self._segments.removed = self._segments.removed, []
+            if removed:
+                log(logging.WARNING, "push_removed", files=removed)
+            # What a removed push had replaced may now conflict, and then the server would not start again.
+            if self._waiting or removed:
+                await self._take_base(self._waiting or self._layers.base)
 
     async def _reload(self, stamp: object) -> None:
         self._tried, self._retry_at, self._waiting = stamp, math.inf, None
@@ -120,15 +124,17 @@ class Holdings:
 
     async def _take_base(self, base: Reader) -> None:
         try:
-            await self.aside(check_base, base, self._layers.pushed)
+            overridden = await self.aside(check_base, base, self._layers.pushed)
         except Error as error:
             self._waiting = base if isinstance(error, Conflict) else None
             self._refuse(error)
             return
+        if base is self._layers.base and not self._waiting:
+            return
         self._serve(Layers(base, self._layers.pushed, self._layers.base))
         self._waiting, self.refusal, self._former_until = None, None, monotonic() + _FORMER
         self.reloads["ok"] += 1
-        log(logging.INFO, "reloaded", registry=self.path, keys=base.header.keys)
+        log(logging.INFO, "reloaded", registry=self.path, keys=base.header.keys, overridden_by_pushes=overridden[:20])
 
     def _refuse(self, error: Exception) -> None:
         self.refusal = str(error)

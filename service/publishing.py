@@ -57,10 +57,10 @@ def add_publishing_routes(app: FastAPI, holdings: Holdings, limits: Limits) -> N
                 raise ArgumentMismatch(f"the Content-Type must be {REGISTRY}").with_status(415)
             with holdings.draft() as draft:
                 await receive(request, draft)
-                outcomes = await holdings.publish(draft, rebuilt)
+                outcomes, files = await holdings.publish(draft, rebuilt)
         report = {name: outcomes[name] for name in PushReport._fields}
         holdings.pushes["ok"] += 1
-        log(logging.INFO, "pushed", **report)
+        log(logging.INFO, "pushed", **report, files=files)
         return respond(request, report)
 
     async def receive(request: Request, draft: Draft) -> None:

@@ -23,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import kerndex
 from kerndex.formats.variant import Variant
 from kerndex.registry.ordering import order
+from kerndex.registry.reader import Reader
 from kerndex.registry.toolchain import find_nvcc
 from kerndex.registry.writer import Copy, Item, write_registry
 
@@ -87,7 +88,7 @@ def variant(**fields):
 def write(path, *payloads_and_fields, compress=False):
     items = [Item(variant(**fields), [payload]) for payload, fields in payloads_and_fields]
     write_registry(path, sorted(items, key=lambda item: order(item.variant)), compress)
-    return kerndex.open(path)
+    return kerndex.Registry(Reader.open(path))
 
 
 def write_records(path, *fields_and_payloads):

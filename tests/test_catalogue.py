@@ -63,7 +63,8 @@ def test_searching_and_reading_a_kernel(browser, server, registry):
     eventually(lambda: "cpu" in page.texts("#workers td"))
     page("#search").send_keys("WRITE test")
     page.shows("#results .name", ["test.write.v1", "test.write.v2"])
-    page("#results a").click()
+    page("#search").send_keys("\ue015")  # The down arrow.
+    browser.switch_to.active_element.send_keys("\n")
     page.shows(".versions a", ["v2 (latest)", "v1"])
     page(".versions a").click()
     page.shows("h1", ["test.write.v2"])
@@ -106,9 +107,8 @@ def test_a_token_is_asked_for_and_the_snippets_run_without_showing_it(browser, r
         assert run(sys.executable, "-c", here) == run(sys.executable, "-c", there) != ""
         assert json.loads(run("sh", "-c", launch))["outputs"] == {"c": [[4] * 4] * 4}
         run("sh", "-c", download)
-        assert [each.read_bytes() for each in tmp_path.iterdir()] == [
-            kerndex.open(registry_path).find("demo.matmul").payload
-        ]
+        payloads = [bytes(each.payload) for each in kerndex.open(registry_path).artifacts("demo.matmul")]
+        assert [each.read_bytes() for each in sorted(tmp_path.iterdir())] == payloads
         page("#forget").click()
         page("#token")
 
@@ -124,6 +124,8 @@ def test_what_a_registry_says_stays_text_and_pushes_show_up(browser, tmp_path):
         page.shows(".doc", [HOSTILE])
         page.shows("#summary", ["<b>.kdx · 1 key"])
         assert "<i>k</i>" in page.texts("#kernel td")
+        pushed(server, (b"x", {"version": 2}))
+        page.shows(".versions a", ["v2 (latest)", "v1"])
         page("#search").send_keys(HOSTILE)
         page.shows("#nothing", ["No kernel matches."])
         assert browser.execute_script("return [window.broken, document.querySelector('img, i, b')]") == [None, None]
@@ -158,6 +160,11 @@ def test_a_long_list_comes_in_pages_behind_a_proxy_with_a_path(browser, tmp_path
         {"args": ["x: in f32[h, g]"], "where": ["h % g == 0", "h > g"], "bounds": {"g": {"min": 3}}},
         {"args": ["x: inout u8[n]", "n: u32"], "bounds": {"n": {"multiple_of": 48, "min": 100}}, "grid": ["n // 96"]},
         {"args": ["y: out f32[n - 7]", "n: i32"], "grid": ["min(n, units)"]},
+        {
+            "args": ["x: in f32[b, c, h, w]", "f: in f32[o, c, r]"],
+            "where": ["c % 48 == 0", "r == 3", "h >= 7", "w == h"],
+        },
+        {"args": ["x: in f32[0, n, m]"], "where": ["n > 5000", "m == 3 * n"]},
         {"args": []},
     ],
 )

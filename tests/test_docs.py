@@ -14,7 +14,7 @@ import pytest
 from support import EXAMPLES, blocks, cli, needs_nvcc
 
 import kerndex
-from kerndex.registry.toolchain import find_nvcc
+from kerndex.registry.toolchain import HOST_FAMILY, find_nvcc
 
 
 def assert_prints(script, folder):
@@ -57,7 +57,11 @@ def test_the_readme(tmp_path):
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_the_pages_on_sharing(tmp_path):
     pages = [f"docs/{name}.md" for name in ("publishing", "fetching", "signing")]
-    with running("".join(blocks(page, "sh")[0] for page in pages), tmp_path) as (output, port):
+    commands = "".join(blocks(page, "sh")[0] for page in pages)
+    with running(commands.replace("x86-64-v3", "aarch64") if HOST_FAMILY == "aarch64" else commands, tmp_path) as (
+        output,
+        port,
+    ):
         for line in ("pushed 3 variants: 3 added", "total = [3.]", "total = [7.]", "part.kdx: 3 kernels", "intact"):
             assert line in output
         assert_prints("".join(blocks(page, "python")[0] for page in pages[1:]).replace("8470", port), tmp_path)

@@ -140,3 +140,17 @@ def test_a_setting_that_makes_no_sense_is_named(server, monkeypatch, name):
     monkeypatch.setenv(name, "plenty")
     with refused("argument_mismatch", name, "plenty"):
         kerndex.open(server.url)
+
+
+def test_what_was_only_looked_at_or_refused_does_not_displace_what_has_worked(tmp_path, monkeypatch):
+    write(path := tmp_path / "k.kdx", (b"worked", {}))
+    with hosting(lambda request: request.send_range(path)) as host:
+        kerndex.lock(url := f"{host.url}/k.kdx?release=1", lock := tmp_path / "kerndex.lock")
+        assert kerndex.open(url, lock=lock).find("k", 1, "cuda").payload == b"worked"
+        write(path, (b"rebuilt", {}), (b"newer", {"version": 2}))
+        with refused("untrusted"):
+            kerndex.open(url, lock=lock).find("k", 1, "cuda")
+        assert cli("show", url, "k").returncode == 0
+        assert kerndex.open(url.replace("release=1", "release=2")).find("k", 1, "cuda").payload == b"rebuilt"
+    monkeypatch.setenv("KERNDEX_OFFLINE", "1")
+    assert [kerndex.open(url, lock=each).find("k", None, "cuda").payload for each in (lock, None)] == [b"worked"] * 2

@@ -66,7 +66,7 @@ def test_an_architecture_gets_what_its_device_needs(tmp_path):
     [
         ({"prefix": ["k", "typo"]}, "not_found", "'typo'"),
         ({"kernels": "k.v2"}, "not_found", "the latest version is 1"),
-        ({"arch": "aarch64"}, "not_found", "aarch64"),
+        ({"arch": ["sm_80", "aarch64"], "prefix": "k"}, "not_found", "aarch64"),
         ({"arch": "sm80"}, "argument_mismatch", "sm_86"),
         ({"prefix": "z"}, "corrupt", "z.v1 cuda_ptx sm_80: the payload does not match"),
     ],

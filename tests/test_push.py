@@ -103,7 +103,8 @@ def test_latest_the_most_portable_and_listings_span_the_file_and_the_pushes(live
     assert [key.name for key in registry.keys()] == ["a.v1", "base.v1", "base.v2", "base.v3"]  # noqa: SIM118
     for route, field, expected in [
         ("kernels?prefix=b", "kernels", 3),
-        ("search?q=V+BASE", "kernels", 0),
+        ("search?q=V3+BASE", "kernels", 1),
+        ("search?q=vcuda", "kernels", 0),
         ("search?q=ptx+BASE", "kernels", 2),
         ("artifacts?prefix=", "artifacts", 5),
     ]:
@@ -240,3 +241,15 @@ def test_more_segments_than_stay_open(live, tmp_path):
     kerndex.pull(tmp_path / "live.kdx", tmp_path / "flat.kdx")
     assert len(contents(live.url)) == 301
     assert contents(tmp_path / "flat.kdx") == contents(live.url)
+
+
+def test_pushing_again_mends_a_damaged_segment_and_commands_see_the_folder(live, tmp_path):
+    pushed(live, (b"fragile", {}))
+    write(tmp_path / "rival.kdx", (b"rival", {}))
+    assert cli("diff", tmp_path / "live.kdx", tmp_path / "rival.kdx").returncode == 1
+    (segment := tmp_path / "live.kdx.d" / eventually(lambda: live.events("pushed"))[0]["files"][0]).chmod(0o644)
+    with segment.open("r+b") as file:
+        os.pwrite(file.fileno(), b"F", segment.read_bytes().index(b"fragile"))
+    assert segment.name in cli("verify", tmp_path / "live.kdx").stderr
+    pushed(live, (b"fragile", {}))
+    assert contents(live.url)["k.v1 cuda_ptx sm_80"] == b"fragile"

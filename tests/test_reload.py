@@ -107,3 +107,17 @@ def test_a_held_kernel_is_never_launched_under_another_contract(tmp_path):
         remote.link.drop()
         with refused("conflict", "k.v1", "ask the session for the kernel again"):
             held(a=5, b=3)
+
+
+def test_the_operator_hears_when_a_push_overrides_the_file_or_its_removal_leaves_a_conflict(tmp_path):
+    with serving(path := tmp_path / "live.kdx", "--create") as server:
+        pushed(server, (b"first", {}))
+        pushed(server, (b"second", {}), rebuilt=True)
+        for count, (built, overridden) in enumerate([(b"first", ["k.v1 cuda_ptx sm_80"]), (b"second", [])]):
+            write(path, (built, {}))
+            event = eventually(lambda count=count: server.events("reloaded")[count:])[0]
+            assert (event["overridden_by_pushes"], payload(server)) == (overridden, b"second")
+        (tmp_path / "live.kdx.d/0000000002.kdx").unlink()
+        eventually(lambda: server.metric("stale") and server.events("push_removed"))
+        pushed(server, (b"second", {}), rebuilt=True)
+        assert server.metric("stale") == 0

@@ -258,3 +258,32 @@ def test_a_proxy_on_another_machine_is_not_asked_for_this_one(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://proxy.invalid:3128")
     hosts = [Route(Address.parse(url), None).connection.host for url in ("http://127.0.0.1:1", "http://far.invalid")]
     assert hosts == ["127.0.0.1", "proxy.invalid"]
+
+
+@pytest.mark.parametrize("password", ["SECRET/x", "12/SECRET", "p@ss/SECRET", "SECRET#1", "SECRET?"])
+def test_a_password_that_is_not_escaped_is_neither_sent_nor_shown(password, monkeypatch):
+    monkeypatch.setattr("socket.getaddrinfo", None)
+    with refused("argument_mismatch", "percent-encoding") as caught:
+        kerndex.open(f"http://me:{password}@127.0.0.1:1/k.kdx")
+    assert "SECRET" not in str(caught.value)
+
+
+def test_a_redirect_that_is_pointed_elsewhere_is_followed_again(tmp_path, monkeypatch):
+    def answer(request):
+        request.reply(302, Location=f"/{release}") if request.path == "/k.kdx" else request.send_range(
+            tmp_path / request.path[1:]
+        )
+
+    monkeypatch.setattr("kerndex.registry.remote.static._REDIRECT_SECONDS", 0)
+    with hosting(answer) as host:
+        registry = kerndex.open(f"{host.url}/k.kdx")
+        for release in (1, 2):
+            write(tmp_path / str(release), (b"x", {"version": release}))
+            assert registry.find("k", None, "cuda").version == release
+
+
+def test_a_pull_takes_neighbouring_payloads_in_one_range(tmp_path):
+    write(path := tmp_path / "k.kdx", *((b"%d" % (i % 700) * 2000, {"target": f"k{i:04}"}) for i in range(1000)))
+    with hosting(lambda request: request.send_range(path)) as host:
+        kerndex.pull(f"{host.url}/k.kdx", tmp_path / "copy.kdx")
+    assert ((tmp_path / "copy.kdx").read_bytes() == path.read_bytes(), len(host.seen) < 20) == (True, True)

@@ -51,11 +51,12 @@ class Cache:
     def targets(self) -> list[str]:
         return sorted(_names(self._records))
 
-    def versions(self, target: str) -> list[int]:
-        return sorted(int(name) for name in _names(self._records / target) if name.isascii() and name.isdigit())
+    def versions(self, target: str, suffix: str = "") -> list[int]:
+        names = (name.removesuffix(suffix) for name in _names(self._records / target) if name.endswith(suffix))
+        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
     def records(self, target: str, name: object) -> Records | None:
-        """`name` is a version, with a suffix for its replaced builds."""
+        """`name` is a version as it was last used; with `.seen`, as it was last looked up; or with `.replaced`."""
         with contextlib.suppress(OSError):
             data = memoryview((self._records / target / str(name)).read_bytes())
             if len(data) > layout.CHECK.size and layout.is_sealed(data):
@@ -69,8 +70,9 @@ class Cache:
             self._write(self._records / target / str(name), layout.seal(msgpack.packb(records)))
 
     def forget(self, target: str, version: int) -> None:
-        with contextlib.suppress(OSError):
-            (self._records / target / str(version)).unlink()
+        for name in (f"{version}", f"{version}.seen"):
+            with contextlib.suppress(OSError):
+                (self._records / target / name).unlink()
 
     def _payload_path(self, artifact: KernelCallArtifact) -> Path:
         # The digest becomes a file's name, and the source chose it.

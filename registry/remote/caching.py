@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from time import monotonic
 from typing import NoReturn
 
-from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
+from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact, WrappedArtifact
 from kerndex.formats.errors import ArgumentMismatch, Unreachable
 from kerndex.formats.keys import Key, is_target
 from kerndex.formats.lazy import lazy
@@ -15,6 +16,8 @@ from kerndex.registry.remote.served import ServedSource
 from kerndex.registry.remote.static import StaticSource
 from kerndex.registry.source import Source
 
+_OUTAGE = 30.0
+"""Seconds after a failure in which what is cached does not wait for the source again."""
 _SWITCH = {"": False, "0": False, "false": False, "no": False, "off": False}
 _SWITCH |= {"1": True, "true": True, "yes": True, "on": True}
 
@@ -26,7 +29,7 @@ class CachingSource(Source):
         address = Address.parse(url)
         self._remote = (StaticSource if address.is_file else ServedSource)(url, token)
         self._url = str(address).rstrip("/")
-        self.cache = Cache(self._url)
+        self.cache, self._down_until = Cache(f"{self._url}?{address.query}"), 0.0
         if (switch := os.environ.get("KERNDEX_OFFLINE", "").strip().lower()) not in _SWITCH:
             raise ArgumentMismatch(f"KERNDEX_OFFLINE is {switch!r:.40}, but must be 1 or 0")
         self._is_offline = _SWITCH[switch]
@@ -35,14 +38,14 @@ class CachingSource(Source):
         if not self._is_offline:
             return self._remote.keys(prefix, after)
         targets = (target for target in self.cache.targets() if target.startswith(prefix) and is_target(target))
-        names = ((target, version) for target in targets for version in self.cache.versions(target))
-        keys = (key for name in names for key in dict.fromkeys(each.key for each in self._cached(*name) or ()))
+        names = ((target, version) for target in targets for version in self._versions(target))
+        keys = (key for name in names for key in dict.fromkeys(each.key for each in self._kept(*name)))
         return (key for key in keys if key > (after or ()))
 
     def kernels(self, prefix: str = "", after: Key | None = None) -> Iterator[list[KernelCallArtifact]]:
         return map(self._wrap, self._online().kernels(prefix, after))
 
-    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
+    def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:
         name = f"{version}.replaced"
         if not self._is_offline:
             try:
@@ -56,28 +59,39 @@ class CachingSource(Source):
 
     def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
         if self._is_offline:
-            number = max(self.cache.versions(target), default=0) if version is None else version
-            return self._cached(target, number) or self._miss(target if version is None else f"{target}.v{version}")
+            number = (
+                max(self.cache.versions(target) or self._versions(target), default=0) if version is None else version
+            )
+            return self._kept(target, number) or self._miss(target if version is None else f"{target}.v{version}")
+        # A version's meaning is fixed, so its copy will do. Which is the latest, only the source can say.
+        if version is not None and monotonic() < self._down_until and (kept := self._kept(target, version)):
+            return kept
         try:
             found = self._remote.variants(target, version)
         except Unreachable as error:
-            # A version's meaning is fixed, so its copy will do. Which is the latest, only the source can say.
-            if version is not None and (kept := self._cached(target, version)):
+            self._down_until = monotonic() + _OUTAGE
+            if version is not None and (kept := self._kept(target, version)):
                 return kept
             if version is None and (versions := self.cache.versions(target)):
-                raise Unreachable(
-                    f"{error}. {target}.v{versions[-1]} is cached: name it, or set KERNDEX_OFFLINE=1"
-                ) from None
+                hint = f"{target}.v{versions[-1]} is cached: name it, or set KERNDEX_OFFLINE=1"
+                raise Unreachable(f"{error}. {hint}") from None
             raise
         if found:
-            self.cache.keep_records(target, found[0].version, _records(found))
+            self.cache.keep_records(target, f"{found[0].version}.seen", _records(found))
         if version is None:
-            for number in self.cache.versions(target):
+            for number in self._versions(target):
                 if not found or number > found[0].version:
                     self.cache.forget(target, number)
         elif not found:
             self.cache.forget(target, version)
-        return self._wrap(found)
+        return [_CachedArtifact(each, self.cache, _records(found)) for each in found]
+
+    def _versions(self, target: str) -> list[int]:
+        return sorted({*self.cache.versions(target), *self.cache.versions(target, ".seen")})
+
+    def _kept(self, target: str, version: int) -> list[KernelCallArtifact]:
+        """What was only looked at, or was refused, must not take the place of what has worked."""
+        return self._cached(target, version) or self._cached(target, f"{version}.seen") or []
 
     def _wrap(self, kernel: list[KernelCallArtifact]) -> list[KernelCallArtifact]:
         return [_CachedArtifact(each, self.cache) for each in kernel]
@@ -98,25 +112,29 @@ class CachingSource(Source):
         )
 
 
-class _CachedArtifact(KernelCallArtifact):
-    is_digested = True
-
-    def __init__(self, remote: KernelCallArtifact, cache: Cache) -> None:
-        self.record, self.extent, self._remote, self._cache = remote.record, remote.extent, remote, cache
-
-    def stored(self) -> memoryview:
-        return self._remote.stored()
+class _CachedArtifact(WrappedArtifact):
+    def __init__(self, given: KernelCallArtifact, cache: Cache, kernel: Records = ()) -> None:
+        """`kernel` has the records to keep once it is used."""
+        super().__init__(given)
+        self._cache, self._kernel = cache, kernel
 
     def keep(self) -> None:
-        if not self._cache.has_payload(self):
-            with suppress(Unreachable):
-                self.payload  # noqa: B018
+        if self._cache.has_payload(self):
+            self._keep_records()
+            return
+        with suppress(Unreachable):
+            self.payload  # noqa: B018
 
     @lazy
     def payload(self) -> memoryview:
         if (payload := self._cache.payload(self)) is None:
             self._cache.keep_payload(self, payload := self.verified(self.stored()))
+        self._keep_records()
         return payload
+
+    def _keep_records(self) -> None:
+        if self._kernel:
+            self._cache.keep_records(self.target, self.version, self._kernel)
 
 
 def _records(kernel: list[KernelCallArtifact]) -> Records:

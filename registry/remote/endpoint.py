@@ -58,7 +58,7 @@ class Endpoint:
         self.url = str(self.address).rstrip("/")
         self._is_shy = is_shy and not token and not self.address.credentials
         token = token or ("" if self.address.credentials else os.environ.get(variable, "").strip())
-        if not (token.isascii() and token.isprintable()):
+        if not (isinstance(token, str) and token.isascii() and token.isprintable()):
             raise ArgumentMismatch("a token must be printable ASCII")
         self._authorization = f"Bearer {token}" if token else self.address.credentials
         self._tls = cache(ssl.create_default_context)
@@ -101,7 +101,7 @@ class Endpoint:
             if reply.status not in _REDIRECTS or not (location := reply.headers.get("Location")):
                 return reply
             try:
-                address = Address.parse(urljoin(str(request.address), location))
+                address = Address.parse(urljoin(str(request.address), location), is_typed=False)
             except (ArgumentMismatch, ValueError):
                 raise Unreachable(f"{self.url} redirects to what is not an HTTP URL") from None
             if (request.address.scheme, address.scheme) == ("https", "http"):
@@ -159,15 +159,21 @@ class Endpoint:
     def _refusal(self, request: Request, reply: Reply) -> Error:
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             return Error.from_problem(json.loads(reply.body))
-        answered = f"{self.url} answered {reply.status} {reply.reason}"
+        is_elsewhere = not self.address.shares_secrets_with(reply.address)
+        onward = f" leads to {reply.address._replace(path='')}, which" * is_elsewhere
+        answered = (
+            f"{'the proxy for ' * (reply.status == 407)}{self.url}{onward} answered {reply.status} {reply.reason}"
+        )
         if reply.status in (401, 403):
-            return Unauthorized(answered)
+            was_kept = bool(self._authorization) and (is_elsewhere or self._is_shy)
+            return Unauthorized(answered + ", and was not sent the token" * was_kept)
         if reply.status in _PASSING or reply.status in (407, 413):
             return Unreachable(answered)
         if "Range" not in request.headers:
             return Unreachable(f"{answered}, and not as a kerndex server does; a static file's URL ends in .kdx")
         if reply.status == 200:
-            return Unreachable(f"{self.url} is on a host that ignores Range requests: download it, and open the file")
+            cause = "is empty" if not reply.body else "is on a host that ignores Range requests, or compresses it"
+            return Unreachable(f"{self.url} {cause}")
         return NotFound(answered) if reply.status in (404, 410) else Unreachable(answered)
 
 

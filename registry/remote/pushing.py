@@ -49,7 +49,9 @@ def push(
     """
     if "://" in os.fspath(path):
         raise ArgumentMismatch("push takes a file, and then a server's URL; `kerndex pull` makes a file from a URL")
-    pusher = _Pusher(Endpoint(url, token, "KERNDEX_PUBLISH_TOKEN"), rebuilt, progress or Progress())
+    if (endpoint := Endpoint(url, token, "KERNDEX_PUBLISH_TOKEN")).address.is_file:
+        raise ArgumentMismatch(f"{endpoint.url} is a file on a static host, and only a server takes a push")
+    pusher = _Pusher(endpoint, rebuilt, progress or Progress())
     with open_input(path) as file:
         reader = Reader(file, os.fspath(path))
         needed = pusher.plan(reader)

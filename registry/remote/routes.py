@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from kerndex.formats.errors import ArgumentMismatch
+from kerndex.formats.errors import ArgumentMismatch, about
 
 _PORTS = {"http": 80, "https": 443}
 _CONNECT_SECONDS = 10.0
@@ -25,17 +25,21 @@ class Address(NamedTuple):
     """From `user:password@`, as the value of an Authorization header."""
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str, is_typed: bool = True) -> "Address":
+        """Only what follows the last @ is ever shown, since a password that is not escaped can end up anywhere."""
+        shown, cause = url.rpartition("@")[2].partition("?")[0], "expected one such as http://127.0.0.1:8470"
         try:
             parts = urlsplit(url.strip())
+            if is_typed and url.count("@") > parts.netloc.count("@") and ":" in parts.netloc:
+                cause = "a password needs percent-encoding, such as %2F for /, and an @ after the host is written %40"
+                raise ValueError
             if parts.scheme not in _PORTS or not parts.hostname:
-                raise ValueError("expected one such as http://127.0.0.1:8470")
+                raise ValueError
             host, port = parts.hostname.encode("idna").decode(), parts.port or _PORTS[parts.scheme]
             path, query = (quote(part, safe="/%:@!$&'()*+,;=?[]") for part in (parts.path, parts.query))
             secret = unquote(f"{parts.username}:{parts.password or ''}").encode() if parts.username else b""
-        except ValueError as error:
-            shown = url.rpartition("@")[2].partition("?")[0]
-            raise ArgumentMismatch(f"{shown!r:.200} is not an HTTP URL: {error}") from None
+        except ValueError:
+            raise ArgumentMismatch(f"{shown!r:.200} is not an HTTP URL: {cause}") from None
         return cls(parts.scheme, host, port, path, query, f"Basic {base64.b64encode(secret).decode()}" * bool(secret))
 
     @property
@@ -103,6 +107,7 @@ def _proxy_for(address: Address) -> Address | None:
         if is_loopback(address.host):
             return None
         raise ArgumentMismatch(f"the environment names a {scheme:.20}:// proxy, and only http:// ones are supported")
-    proxy = Address.parse(url if "://" in url else f"http://{url}")
+    with about("the proxy of the environment"):
+        proxy = Address.parse(url if "://" in url else f"http://{url}")
     # Another machine's loopback is not this one's, and the token would have travelled for nothing.
     return None if is_loopback(address.host) and not is_loopback(proxy.host) else proxy

@@ -30,7 +30,7 @@ class ServedSource(Source):
             artifacts: Iterator[KernelCallArtifact] = (FetchedArtifact(record, self.fetch) for record in page)
             yield from ([*kernel] for _, kernel in groupby(artifacts, key=lambda artifact: artifact.key[:2]))
 
-    def replaced(self, target: str, version: int) -> list[KernelCallArtifact]:
+    def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:
         return self._kernel(target, version, "?replaced=true")
 
     def fetch(self, artifact: KernelCallArtifact) -> memoryview:

@@ -1,7 +1,10 @@
 """A .kdx file on any host that takes Range requests: its header, a window of slots, a block of records, a payload."""
 
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from kerndex.formats.artifact import KernelCallArtifact
@@ -14,7 +17,9 @@ from kerndex.registry.source import Source
 
 T = TypeVar("T")
 
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-[0-9]+/([0-9]{1,19})")
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-[0-9]+/([0-9]{1,19}|\*)")
+_REDIRECT_SECONDS = 10.0
+"""How long a look-up goes straight to where a redirect led. It may have been pointed at a newer file since."""
 
 
 class StaticSource(Source):
@@ -39,7 +44,7 @@ class StaticSource(Source):
         raise Conflict(f"{self._endpoint.url} has changed, and no longer has that build of {artifact}")
 
     def _artifacts(self, target: str, version: int | None) -> list[KernelCallArtifact]:
-        file = self._file or self._open()
+        file = self._file if self._file and self._file.is_current else self._open()
         try:
             return file.variants(target, version)
         except Corrupt:
@@ -70,7 +75,17 @@ class _File(Index):
 
     def __init__(self, endpoint: Endpoint, source: StaticSource) -> None:
         self._endpoint, self._address, self.source = endpoint, endpoint.address, source
+        self._opened, self._ahead = time.monotonic(), threading.local()
         super().__init__(endpoint.url, *self._range(0, layout.HEADER_SIZE))
+
+    @property
+    def is_current(self) -> bool:
+        return self._address == self._endpoint.address or time.monotonic() < self._opened + _REDIRECT_SECONDS
+
+    def read_ahead(self, start: int, end: int) -> None:
+        """For this thread's next payloads."""
+        with suppress(Corrupt):
+            self._ahead.span = start, self._read(start, end - start)
 
     def payload(self, extent: Extent, artifact: KernelCallArtifact) -> memoryview:
         offset, size, check = extent
@@ -82,13 +97,16 @@ class _File(Index):
         return _Artifact(self, record, payload)
 
     def _read(self, offset: int, size: int) -> memoryview:
+        start, ahead = getattr(self._ahead, "span", (0, memoryview(b"")))
+        if start <= offset <= start + len(ahead) - size:
+            return memoryview(ahead[offset - start :][:size])
         content, total = self._range(offset, size)
-        if (len(content), total) != (size, self.header.size):
+        if len(content) != size or total not in (None, self.header.size):
             raise self.damaged("its size")
         return content
 
-    def _range(self, offset: int, size: int) -> tuple[memoryview, int]:
-        """The bytes, and the size of the whole file."""
+    def _range(self, offset: int, size: int) -> tuple[memoryview, int | None]:
+        """The bytes, and the size of the whole file if the host tells it."""
         headers = {"Range": f"bytes={offset}-{offset + size - 1}"}
         request = Request(self._address, headers, expected=(206, 416), most=max(size, 1 << 16))
         try:
@@ -104,12 +122,15 @@ class _File(Index):
         match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
         if not match or int(match[1]) != offset:
             raise Unreachable(f"{self._endpoint.url} answered with another range than the one asked for")
-        return memoryview(reply.body), int(match[2])
+        return memoryview(reply.body), None if match[2] == "*" else int(match[2])
 
 
 class _Artifact(KernelCallArtifact):
     def __init__(self, file: _File, record: Mapping[str, Any], extent: Extent) -> None:
         self._file, self.record, self.extent = file, record, extent
+
+    def read_ahead(self, end: int) -> None:
+        self._file.read_ahead(self.extent[0], end)
 
     def read(self) -> memoryview:
         return self._file.payload(self.extent, self)

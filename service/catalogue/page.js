@@ -61,7 +61,7 @@ let following = null, isListed = false;
 
 async function search(after = "") {
   try {
-    const q = $("search").value.trim().replace(/\.v(\d+)\b/g, "/$1/");
+    const q = $("search").value.trim();
     const page = await ask("search", "v1/search", { q, after, limit: PAGE });
     if (!after) {
       $("results").replaceChildren();
@@ -115,7 +115,7 @@ function variant(record) {
     record.ptx_version && `PTX ${record.ptx_version}`,
     record.cuda_version && `CUDA ${record.cuda_version}`,
   ];
-  const digest = (hex) => make("div", { title: hex }, hex.slice(0, 12));
+  const digest = (hex) => make("div", { className: "digest", title: hex }, hex);
   const text = (parts) => parts.filter(Boolean).join("\n");
   const signers = record.signers.map(digest);
   const entry = text([record.entry, ...(record.static ?? [])]);
@@ -146,7 +146,7 @@ function describe({ versions, bounds, artifacts, withheld, snippets }) {
   ].filter(Boolean);
 }
 
-async function showKernel() {
+async function showKernel(isRefresh) {
   const name = location.hash.slice(1);
   lines.kernel?.abort();
   markChosen();
@@ -160,10 +160,12 @@ async function showKernel() {
   document.title = name ? `${name} · kerndex` : "kerndex";
   $("kernel").hidden = !name;
   $("workers").hidden = Boolean(name);
-  $("kernel").parentNode.scrollTop = 0;
+  const chip = $("kernel").querySelector(".versions [aria-current]");
+  if (chip) chip.parentNode.scrollTop = chip.offsetTop;
+  if (isRefresh !== true) $("kernel").parentNode.scrollTop = 0;
 }
 
-let keys = null, drawn = null;
+let state = null, drawn = null;
 
 async function showState() {
   try {
@@ -178,16 +180,26 @@ async function showState() {
     if (drawn !== (drawn = JSON.stringify(rows))) {
       $("workers").replaceChildren(make("h2", {}, "Workers"), table(["Backend", "State", "Device", "Node", "PID"], rows));
     }
-    if (keys !== null && (!isListed || (keys !== summary.keys && !$("found").scrollTop))) search();
-    keys = summary.keys;
+    const hasChanged = state !== null && state !== `${summary.state} ${summary.keys}`;
+    if (state !== null && (!isListed || (hasChanged && !$("found").scrollTop))) search();
+    if (hasChanged) showKernel(true);
+    state = `${summary.state} ${summary.keys}`;
   } catch (error) {
-    if (!isMoot(error)) tell(explain(error));
+    if (isMoot(error)) return;
+    tell(explain(error));
+    $("crew").textContent = drawn = "";
+    $("workers").replaceChildren();
   }
 }
 
 function begin() {
   $("door").hidden = true;
-  showState().then(() => $("door").hidden && Promise.all([search(), showKernel()]));
+  showState().then(() => {
+    if (!$("door").hidden) return;
+    search();
+    showKernel();
+    if (!location.hash) $("search").focus();
+  });
 }
 
 let typing;
@@ -200,6 +212,15 @@ $("search").onkeydown = async (event) => {
   clearTimeout(typing);
   await search();
   $("results").querySelector("a")?.click();
+};
+$("results").onclick = (event) => event.detail || document.querySelector("main").focus();
+onkeydown = (event) => {
+  const stops = [$("search"), ...$("results").querySelectorAll("a")], at = stops.indexOf(event.target);
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const next = event.key === "/" && event.target.tagName !== "INPUT" ? stops[0] : at >= 0 && stops[at + step];
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
 };
 $("more").onclick = () => search(following);
 $("forget").onclick = () => {

@@ -29,7 +29,10 @@ def add_catalogue_routes(app: FastAPI, holdings: Holdings) -> None:
     @app.get("/v1/catalogue", include_in_schema=False)
     async def summary(request: Request) -> Response:
         keys = await holdings.aside(count_keys, holdings.generation)
-        return respond(request, {"name": holdings.path.name, "keys": keys, "refusal": holdings.refusal})
+        return respond(
+            request,
+            {"name": holdings.path.name, "keys": keys, "refusal": holdings.refusal, "state": holdings.generation},
+        )
 
     @app.get("/v1/catalogue/{name:path}", include_in_schema=False)
     async def kernel(request: Request, name: str, url: Annotated[str, Query(max_length=2000)]) -> Response:

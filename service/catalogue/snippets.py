@@ -4,19 +4,18 @@ import json
 import keyword
 import math
 import shlex
-from collections.abc import Iterator, Sequence
-from itertools import islice, product
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from kerndex.formats.architectures import CUDA_FORMATS
-from kerndex.formats.arguments import Bounds, BufferArg
+from kerndex.formats.arguments import BufferArg
 from kerndex.formats.artifact import KernelCallArtifact
-from kerndex.formats.contract import Shape
 from kerndex.formats.errors import Error
 from kerndex.formats.expressions import UNITS
+from kerndex.formats.sampling import candidates, shapes_for, solve
 from kerndex.formats.variant import Variant
 
-_TRIES = 500
 _LISTED = 256
 """The most elements that are worth spelling out in JSON."""
 _OUTSIDE_NUMPY = ("bf16", "f8e4m3", "f8e5m2")
@@ -28,15 +27,21 @@ def snippets(kernel: Sequence[KernelCallArtifact], url: str, has_token: bool) ->
     runnable = [each for each in kernel if each.format == "cpu_object"] or [
         e for e in kernel if e.format in CUDA_FORMATS
     ]
-    first, curl = (runnable or kernel)[0], f"curl --fail-with-body{_TOKEN * has_token}"
+    first, curl = (runnable or kernel)[0], f"curl{_TOKEN * has_token}"
     route = f"{url}/v1/kernels/{first.target}/{first.version}"
-    saved, payload = shlex.quote(f"./{first.key.name}.{first.format}"), shlex.quote(f"{route}/{first.format}/payload")
-    fetch = f"{curl} -o {saved} \\\n  {payload}"
+    downloads = [
+        f"{curl} --fail -o {shlex.quote(f'./{each.key.name[-150:]}.{each.format}.{each.arch}')} \\\n"
+        f"  {shlex.quote(f'{route}/{each.format}/payload?arch={each.arch}')}"
+        for each in kernel
+    ]
+    fetch, reminder = "\n".join(downloads), "# Set KERNDEX_TOKEN first.\n" * has_token
     if not runnable:
         found = f"kerndex.open({_quoted(url)}).get({_quoted(first.target)}, {first.version}, {_quoted(first.format)})"
-        return {"Python": f"import kerndex\n\npayload = {found}.payload", "curl: download": fetch}
+        return {"Python": f"{reminder}import kerndex\n\npayload = {found}.payload", "curl: download": fetch}
     backend, example = "cpu" if first.format == "cpu_object" else "cuda", _Example(first.variant)
     name, (imports, arguments) = _quoted(first.key.name), example.in_python()
+    caution = "# No sizes were found that meet the contract: edit these.\n" * (not example.fits)
+    imports = reminder + caution + imports
     result = {
         "Python: run here": (
             f"{imports}kernel = kerndex.open({_quoted(url)}).kernel({name}, backend={_quoted(backend)})\n"
@@ -47,17 +52,23 @@ def snippets(kernel: Sequence[KernelCallArtifact], url: str, has_token: bool) ->
             f"    kernel = remote.kernel({name})\n    print(kernel({arguments.replace(chr(10), chr(10) + '    ')}))"
         ),
     }
-    if (sent := example.in_json()) is not None:
-        body = shlex.quote(json.dumps({"backend": backend, "args": sent}))
-        launch = shlex.quote(f"{route}/launch")
-        result["curl: launch"] = f"{curl} {launch} \\\n  -H 'Content-Type: application/json' \\\n  -d {body}"
-    return {**result, "curl: download": fetch}
+    sent = example.in_json()
+    body = shlex.quote(json.dumps({"backend": backend, "args": sent})) if sent is not None else "@launch.json"
+    if sent is None:
+        caution += (
+            f'# The arrays are too long to show. launch.json holds {{"backend": "{backend}", "args": {{...}}}}.\n'
+        )
+    launch = f"{curl} --fail-with-body {shlex.quote(f'{route}/launch')} \\\n  -H 'Content-Type: application/json'"
+    return {**result, "curl: launch": f"{caution}{launch} \\\n  -d {body}", "curl: download": fetch}
 
 
 class _Example:
     def __init__(self, variant: Variant) -> None:
         contract = variant.contract
-        self._values, shapes = _sizes(variant)
+        self._values, self.fits = _sizes(variant)
+        shapes = {name: (4,) * len(arg.shape) for name, arg in contract.buffers.items() if arg.shape is not None}
+        with suppress(Error):
+            shapes = shapes_for(contract, self._values)
         given = {
             name: shapes.get(name, (4,))
             for name, arg in contract.buffers.items()
@@ -107,34 +118,20 @@ class _Example:
         return self._values.get(arg.name, False if arg.dtype.name == "bool" else 2.0)
 
 
-def _sizes(variant: Variant) -> tuple[dict[str, int], dict[str, Shape]]:
-    """Values for the dimensions, and the shapes that follow. If no try will do, the first, for the user to edit."""
+def _sizes(variant: Variant) -> tuple[dict[str, int], bool]:
+    """Values for the dimensions, and whether they fit. If none are found that do, these are for the user to edit."""
     contract = variant.contract
-    names = sorted(contract.dimensions)
-    choices = [[*_choices(contract.bounds.get(name, Bounds()), name in variant.names)] for name in names]
-    alike = ([each[min(step, len(each) - 1)] for each in choices] for step in range(12))
-    for chosen in (*alike, *islice(product(*choices), _TRIES)):
-        values = dict(zip(names, chosen, strict=True))
-        try:
-            variant.geometry({**values, UNITS: 1})
-            shapes = {
-                name: tuple(axis.evaluate(values) for axis in arg.shape)
-                for name, arg in contract.buffers.items()
-                if arg.shape is not None
-            }
-            if all(extent > 0 for shape in shapes.values() for extent in shape):
-                return values, shapes
-        except Error:
-            pass
-    return {name: each[0] for name, each in zip(names, choices, strict=True)}, {}
+    sizes = (4, 2, 1, 8, 16, 3, 32, 64, 128, 256, 512, 1024)[2 * (len(contract.dimensions) > 8) :]
+    choices = {n: candidates(contract, n, sizes if n in variant.names else [1]) for n in sorted(contract.dimensions)}
+    derived = [axis for arg in contract.buffers.values() for axis in arg.shape or () if axis.names]
 
+    def fits(values: dict[str, int]) -> bool:
+        return bool(variant.geometry({**values, UNITS: 1})) and all(axis.evaluate(values) > 0 for axis in derived)
 
-def _choices(bounds: Bounds, is_size: bool) -> Iterator[int]:
-    step, lowest = bounds.multiple_of or 1, bounds.min
-    for wanted in (4, 2, 1, 8, 16, 3, 32, 64, 128, 256, 512, 1024) if is_size else (1,):
-        value = wanted if lowest is None else max(wanted, lowest)
-        value += -value % step
-        yield value if bounds.max is None or value <= bounds.max else bounds.max - bounds.max % step
+    with suppress(Error):
+        if (found := solve(contract, choices, fits)) is not None:
+            return found, True
+    return {name: each[0] for name, each in choices.items()}, False
 
 
 def _quoted(text: str) -> str:
