@@ -26,6 +26,7 @@ from kerndex.formats.errors import (
 )
 
 if TYPE_CHECKING:
+    from kerndex.conforming import check_certificate, conform
     from kerndex.formats.artifact import KernelCallArtifact
     from kerndex.formats.devices import Device
     from kerndex.formats.geometry import Geometry
@@ -50,6 +51,8 @@ _HOMES = {
     "Registry": "opening",
     "Session": "launch.session",
     "build": "registry.builder",
+    "check_certificate": "conforming",
+    "conform": "conforming",
     "connect": "opening",
     "diff": "sharing",
     "from_triton": "registry.triton.kernels",
@@ -87,6 +90,8 @@ __all__ = [
     "Unreachable",
     "Untrusted",
     "build",
+    "check_certificate",
+    "conform",
     "connect",
     "diff",
     "from_triton",

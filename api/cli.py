@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import kerndex
-from kerndex import cli_sharing, display
+from kerndex import cli_conform, cli_sharing, display
 from kerndex.cli_options import AsJson, Lock, Name, Source, Trusted
 from kerndex.formats.architectures import CUDA_FORMATS
 from kerndex.opening import is_static, is_url, spare_source
@@ -95,9 +95,12 @@ def init(
 
 @app.command()
 def build(
-    manifest: Annotated[Path, typer.Argument(help="A TOML file that lists the kernels.")],
+    manifests: Annotated[
+        list[str],
+        typer.Argument(metavar="MANIFEST...", help="A TOML file of kernels, or std for the standard library."),
+    ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The registry; by default the manifest's name, as .kdx.")
+        Path | None, typer.Option("--output", "-o", help="The registry; by default the last manifest's name, as .kdx.")
     ] = None,
     formats: Annotated[list[str] | None, typer.Option("--format", help="Build only this format; repeatable.")] = None,
     compress: Annotated[bool, typer.Option("--compress", help="Store the payloads with zstd.")] = False,
@@ -106,9 +109,16 @@ def build(
     ] = None,
 ) -> None:
     """Compile a manifest's kernels into a registry file."""
-    output = output or Path(f"{manifest.stem}.kdx")
+    output = output or Path(f"{Path(manifests[-1]).stem}.kdx")
+    from kerndex.registry.toolchain import find_nvcc
+
+    if manifests == ["std"] and not formats and not find_nvcc():
+        print("nvcc was not found, so the library is built for the CPU alone", file=sys.stderr)
+        formats = ["cpu_object"]
     with display.progress() as progress:
-        report = kerndex.build(manifest, output, formats=formats or (), compress=compress, jobs=jobs, progress=progress)
+        report = kerndex.build(
+            manifests, output, formats=formats or (), compress=compress, jobs=jobs, progress=progress
+        )
     print(
         f"{output}: {display.count(report.variants, 'variant')}, {display.size(report.size)} "
         f"({report.compiled} compiled, {report.reused} up to date)"
@@ -149,14 +159,16 @@ def show(
     """Show a kernel's contract and variants, which of them would run, and why the others would not."""
     from kerndex.launch import machine
 
-    artifacts = kerndex.open(source).artifacts(kernel)
+    artifacts = (registry := kerndex.open(source)).artifacts(kernel)
     if device:
         devices, gpu_problem = {device: kerndex.Device.of(device, driver)}, None
     elif driver:
         raise kerndex.ArgumentMismatch("--driver goes with --device")
     else:
-        devices, gpu_problem = machine.devices(any(artifact.format in CUDA_FORMATS for artifact in artifacts))
-    verdicts = display.judge(artifacts, devices, gpu_problem)
+        devices, gpu_problem = machine.devices(
+            any(artifact.format in (*CUDA_FORMATS, "pipeline") for artifact in artifacts)
+        )
+    verdicts = display.judge(registry, artifacts, devices, gpu_problem)
     if as_json:
         print(json.dumps({"artifacts": [{**each.record, "verdicts": verdicts[each]} for each in artifacts]}))
     else:
@@ -290,6 +302,7 @@ def serve(
 
 
 app.add_typer(cli_sharing.app)
+app.add_typer(cli_conform.app)
 
 
 @app.command()

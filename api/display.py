@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from kerndex.formats.architectures import LAUNCHED_FORMATS
 from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.errors import NotFound, Unavailable
+from kerndex.formats.keys import PIPELINE
 
 if TYPE_CHECKING:
     from kerndex.formats.devices import Device
+    from kerndex.opening import Registry
     from kerndex.registry.progress import Progress
     from kerndex.sharing import PullReport
 
@@ -51,13 +54,21 @@ def printable(text: str) -> str:
 
 
 def judge(
-    artifacts: Sequence[KernelCallArtifact], devices: Mapping[str, "Device"], gpu_problem: str | None
+    registry: "Registry",
+    artifacts: Sequence[KernelCallArtifact],
+    devices: Mapping[str, "Device"],
+    gpu_problem: str | None,
 ) -> Verdicts:
     from kerndex.formats.choice import rank
 
     verdicts: Verdicts = {artifact: [] for artifact in artifacts}
     for backend, device in devices.items():
-        fitting, rejected = rank((each for each in artifacts if each.format in device.formats), device)
+        fitting, rejected = rank((each for each in artifacts if each.format in (*device.formats, PIPELINE)), device)
+        if artifacts[0].format == PIPELINE:
+            try:
+                registry.choose(artifacts[0].key.name, device=device)
+            except (NotFound, Unavailable) as error:
+                fitting, rejected = [], {artifacts[0]: str(error).removeprefix(f"{artifacts[0].key.name}: ")}
         for artifact in (*fitting, *rejected):
             reason = rejected.get(artifact)
             if artifact in fitting[1:]:
@@ -80,6 +91,7 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
     yield first.key.name
     yield from (f"  {line}" for line in first.doc.splitlines())
     yield from _fields(first.contract.to_data(), "args", "bounds", "where", "in_place")
+    yield from _fields(first.to_data(), "reference", "inputs")
     for artifact in artifacts:
         yield f"\n{artifact.format} {artifact.arch}, {size(artifact.size)}"
         for verdict in verdicts[artifact]:
@@ -87,6 +99,10 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
             device = verdict["device"] and f"on {verdict['device']}"
             yield f"  {word:<{_LABEL}} {': '.join(filter(None, [device, verdict['reason']]))}"
         record = {**artifact.variant.to_data(), "sha256": artifact.sha256, "signed_by": signers(artifact)}
+        if artifact.format == PIPELINE:
+            record["stages"] = [f"{stage['kernel']}({_plain(stage['args'])})" for stage in record["stages"]]
+            yield from _fields(record, "scratch", "stages", "sha256", "signed_by")
+            continue
         yield from _fields(
             record, "entry", "abi", "count", "params", "checked", "static", "grid", "block", "cluster", "shared"
         )
@@ -98,7 +114,10 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
 def _fields(record: dict[str, Any], *names: str) -> Iterator[str]:
     for name in names:
         if value := record.get(name):
-            lines = filter(None, value if name in ("args", "where", "static", "signed_by") else [_plain(value)])
+            lines = filter(
+                None,
+                value if name in ("args", "where", "static", "signed_by", "scratch", "stages") else [_plain(value)],
+            )
             yield from (f"  {name if index == 0 else '':<{_LABEL}} {line}" for index, line in enumerate(lines))
 
 

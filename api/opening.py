@@ -29,15 +29,10 @@ class Registry:
 
     def choose(self, target: str, version: Version = None, *, device: "Device | str") -> "KernelCallArtifact":
         """The variant that a launch on `device` takes. With none, `unavailable` gives the reason against each."""
-        from kerndex.formats.choice import rank
         from kerndex.formats.devices import Device
 
         device = device if isinstance(device, Device) else Device.of(device)
-        artifacts = self.artifacts(target, version)
-        fitting, rejected = rank(artifacts, device)
-        if not fitting:
-            raise self._source.none_fits(artifacts, device, rejected)
-        return fitting[0]
+        return self._source.choose(self.artifacts(target, version), device)
 
     def on(self, backend: str) -> "LocalSession":
         """A session in this process, on "cpu", "cuda" or "cuda:N"."""

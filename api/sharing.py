@@ -52,7 +52,7 @@ def pull(
     spare_source(source, output)
     spare_source(lock or source, output, "the lock file")
     part = _Part(
-        Selection(vetted(open_source(source, token), trust, lock), *map(_listed, (kernels, prefix, arch))),
+        Selection(vetted(open_source(source, token), trust, lock), *map(listed, (kernels, prefix, arch))),
         "pulling",
         progress,
     )
@@ -75,7 +75,7 @@ def lock(
     if os.path.isfile(output) and next(chunks(Path(output)), b"").startswith(MAGIC):
         raise ArgumentMismatch(f"the output, {os.fspath(output)}, is a registry")
     opened = vetted(open_source(source, token), trust, None)
-    part = _Part(Selection(opened, *map(_listed, (kernels, prefix, arch))), "pinning", None)
+    part = _Part(Selection(opened, *map(listed, (kernels, prefix, arch))), "pinning", None)
     write_lock(output, part)
     return part.report()
 
@@ -117,5 +117,5 @@ class _Part:
         return PullReport(self._kernels, self._variants, [key.name for key in self._selection.left_out])
 
 
-def _listed(words: Words) -> Sequence[str]:
+def listed(words: Words) -> Sequence[str]:
     return [words] if isinstance(words, str) else [*words]

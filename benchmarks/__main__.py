@@ -7,7 +7,20 @@ from pathlib import Path
 
 from benchmarks.harness import Missing
 
-SUITES = ("local", "remote", "lookup", "download", "cold", "sharing", "cuda", "wide", "recovery", "soak")
+SUITES = (
+    "local",
+    "remote",
+    "lookup",
+    "download",
+    "cold",
+    "sharing",
+    "cuda",
+    "library",
+    "model",
+    "wide",
+    "recovery",
+    "soak",
+)
 
 
 def main():

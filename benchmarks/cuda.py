@@ -93,16 +93,15 @@ def small(folder, here, registry):
 
 
 def graph(here):
-    saxpy, raw = here.kernel("demo.saxpy", 1), cupy.RawKernel((EXAMPLES / "saxpy.cu").read_text(), "saxpy")
+    raw = cupy.RawKernel((EXAMPLES / "saxpy.cu").read_text(), "saxpy")
     host_x, host_y = saxpy_arrays()
     x, y, their_y = (torch.from_numpy(array).cuda() for array in (host_x, host_y, host_y))
     arguments = (cupy.asarray(x), cupy.asarray(their_y), np.uint32(SMALL), np.float32(2))
-    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
-        for _ in range(STAGES):
-            saxpy(x=x, y=y, a=2.0)
+    stages = [{"kernel": "demo.saxpy.v1", "args": {"x": "x", "y": "y", "a": "a"}}] * STAGES
+    pipeline = here.pipeline(args=["x: in f32[n]", "y: inout f32[n]", "a: f32"], stages=stages)
 
     def replay():
-        captured.replay()
+        pipeline(x=x, y=y, a=2.0)
         torch.cuda.synchronize()
 
     def loop():
@@ -114,7 +113,7 @@ def graph(here):
     for result in (y, their_y):
         check(result.cpu().numpy(), 2 * host_x * STAGES * 20 * 51)
     return Row(
-        f"{STAGES} CUDA calls captured in a graph, and a wait", times["graph"], "CuPy loop", times["loop"], at_most=0.25
+        f"a pipeline of {STAGES} CUDA stages, and a wait", times["graph"], "CuPy loop", times["loop"], at_most=0.25
     )
 
 

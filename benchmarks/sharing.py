@@ -19,7 +19,7 @@ def run(folder):
         (place := folder / "place").mkdir()
         path = write_many(place / "many.kdx", keys, size)
         label = f"{keys:,} kernels, {path.stat().st_size / 1e6:,.0f} MB"
-        for work, seconds in (*served(path, keys), *filed(path, folder / "key.key"), *all_pushed(path, keys, size)):
+        for work, seconds in (*filed(path, folder / "key.key"), *served(path, keys), *all_pushed(path, keys, size)):
             yield Row(f"{work}; {label}", seconds * 1e3, unit="ms")
         shutil.rmtree(place)
 

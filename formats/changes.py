@@ -6,10 +6,11 @@ from itertools import groupby, repeat
 from typing import Any, Literal, NamedTuple
 
 from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.keys import PIPELINE
 
 Kind = Literal["added", "removed", "contract", "payload", "notes"]
 
-_NOTES = frozenset({"doc", "checked", "signatures"})
+_NOTES = frozenset({"doc", "checked", "signatures", "reference", "inputs"})
 """The fields that no launch depends on."""
 _BUILD = frozenset({"sha256", "size", "entry", "ptx_version", "cuda_version"})
 """Those that a rebuild may change. All others, known or not, are the contract."""
@@ -59,6 +60,8 @@ def compare(old: Sequence[KernelCallArtifact], new: Sequence[KernelCallArtifact]
         kind: Kind
         if not counterpart:
             fields = _differences(old[0].record, artifact.record, _SHARED) if old else {}
+            if old and (old[0].format == PIPELINE) != (artifact.format == PIPELINE):
+                fields["format"] = old[0].format, artifact.format
             kind = "contract" if fields else "added"
         elif counterpart.record == artifact.record:
             continue

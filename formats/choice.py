@@ -6,6 +6,7 @@ from kerndex.formats.architectures import closeness, misfit
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.devices import Device
 from kerndex.formats.errors import Unavailable
+from kerndex.formats.keys import PIPELINE
 from kerndex.formats.variant import Variant
 
 
@@ -15,6 +16,8 @@ def rank(
     """The artifacts that fit, the best first; and the reason against each of the others."""
     fitting, rejected = [], {}
     for artifact in artifacts:
+        if artifact.format == PIPELINE:
+            return [artifact], {}  # Its version has nothing else. Whether it runs is for its stages to say.
         if artifact.format not in device.formats:
             rejected[artifact] = "is for another backend"
         elif reason := misfit(artifact.format, artifact.arch, device.arch) or _lack(artifact.variant, device):

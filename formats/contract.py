@@ -100,6 +100,12 @@ class Contract:
         Adds the dimensions that it reads from the shapes to `values`. Returns the shape of every buffer that
         the kernel will get, with the outputs that are left for kerndex to allocate.
         """
+        shapes = self.resolve_shapes(given, values)
+        self.check_values(values)
+        return shapes
+
+    def resolve_shapes(self, given: Mapping[str, Shape], values: dict[str, int]) -> dict[str, Shape]:
+        """`resolve`, without the bounds and conditions."""
         read_from = {}
         for name, shape in given.items():
             arg = self.buffers[name]
@@ -120,8 +126,6 @@ class Contract:
                 if shapes.setdefault(name, needed) != needed:
                     cause = _cause(arg.shape, values, read_from)
                     raise ArgumentMismatch(f"{name} has shape {given[name]}, but {cause} needs {needed}")
-
-        self.check_values(values)
         return shapes
 
     def check_values(self, values: Mapping[str, int]) -> None:

@@ -48,6 +48,10 @@ class DType(NamedTuple):
         shown = repr(value)[:40] if isinstance(value, Scalar | str) else f"a {type(value).__name__}"
         raise ArgumentMismatch(f"{name} is {shown}, but must be a scalar of type {self}")
 
+    def rounded(self, value: Any) -> Any:
+        """A converted scalar as a kernel gets it, so that passing it on as an f64 adds no digits."""
+        return struct.unpack("f", struct.pack("f", value))[0] if self.name == "f32" else value
+
     def _fit(self, name: str, value: int | float) -> int | float:
         try:
             struct.pack("<" + self.code, value)

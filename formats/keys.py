@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, Unavailable, suggest
 
+PIPELINE = "pipeline"
 FORMATS = (
     "cpu_object",
     "cuda_ptx",
@@ -14,6 +15,7 @@ FORMATS = (
     "metal_msl",
     "webgpu_wgsl",
     "webassembly_module",
+    PIPELINE,
 )
 DEFAULT_FORMATS = {
     "cpu": "cpu_object",
@@ -24,6 +26,8 @@ DEFAULT_FORMATS = {
     "wasm": "webassembly_module",
 }
 
+Name = tuple[str, int]
+"""A kernel's target and version."""
 Version = int | str | None
 """A number, or the latest: None or "latest"."""
 
@@ -79,6 +83,14 @@ def split_name(target: str, version: Version = None) -> tuple[str, int | None]:
     if number not in (None, spelled):
         raise ArgumentMismatch(f"{target} names version {spelled}, but version {number} was asked for")
     return match[1], spelled
+
+
+def parse_versioned(text: str) -> tuple[str, int]:
+    """One kernel's name in another's record, where "the latest" would let its meaning change."""
+    if not (match := _VERSIONED.fullmatch(text)) or len(match[2]) > 10:
+        raise InvalidArtifact(f"{text!r:.300} needs a version, as in demo.scale.v1")
+    Key(match[1], int(match[2]), PIPELINE).check()
+    return match[1], int(match[2])
 
 
 def _version_number(version: object) -> int | None:

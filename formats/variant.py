@@ -11,9 +11,11 @@ from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, sug
 from kerndex.formats.expressions import UNITS, parse_expression, stride_name
 from kerndex.formats.fields import expect, field, strings
 from kerndex.formats.geometry import Geometry, LaunchRule
-from kerndex.formats.keys import Key
+from kerndex.formats.keys import PIPELINE, Key
 from kerndex.formats.lazy import lazy
 from kerndex.formats.params import MAX_BYTES, Declared, Leaf, lay_out, leaves, param_data, parse_param
+from kerndex.formats.stages import Stages
+from kerndex.formats.trials import parse_inputs, parse_reference
 
 ABIS = ("plain", "grid", "params")
 MAX_ALIGNMENT = 256
@@ -42,6 +44,12 @@ class Variant:
         self._read_params(data)
         self._read_abi(data)
         self._read_needs(data)
+        self.reference, self.inputs = parse_reference(data), parse_inputs(data, self.contract)
+        self.stages = Stages(data, self.contract) if self.key.format == PIPELINE else None
+        if self.stages and (
+            self.arch != ANY or self.static or self.rule.names or param_data(self.params) != [*self.declared]
+        ):
+            raise InvalidArtifact("a pipeline has no arch, static, params or geometry of its own")
         self.push_constants = self._push_constants() if self.key.format == "vulkan_spirv" else None
 
     def __str__(self) -> str:
@@ -66,8 +74,16 @@ class Variant:
             "abi": self.abi if self.key.format == "cpu_object" else None,
             "count": self.count.expression.to_data() if self.count and self.count.expression else None,
             "push_constants": self.push_constants,
+            **(self.stages.to_data() if self.stages else {}),
+            "reference": self.reference and self.reference.to_data(),
+            "inputs": {name: self.inputs[name].to_data() for name in sorted(self.inputs)} or None,
         }
         return {name: value for name, value in data.items() if value is not None}
+
+    @property
+    def needs(self) -> list[tuple[str, int]]:
+        """The kernels that it cannot run without."""
+        return self.stages.kernels if self.stages else []
 
     @property
     def declared(self) -> Declared:
@@ -82,7 +98,7 @@ class Variant:
     def names(self) -> frozenset[str]:
         """Every name that a check, the geometry or a computed parameter depends on."""
         computed = (leaf.expression.names for leaf in self.operands if leaf.expression)
-        return self.contract.names.union(self.rule.names, *computed)
+        return self.contract.names.union(self.rule.names, *computed, self.stages.names if self.stages else ())
 
     def alignment(self, buffer: str) -> int:
         return max(self.align.get(buffer, 1), self.contract.buffers[buffer].dtype.size)

@@ -1,6 +1,6 @@
 """The few verbs that a backend offers. Nothing above them asks which backend it has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -34,6 +34,21 @@ class Launcher(Protocol):
     def launch(self) -> Callable[..., object]: ...
 
     def freeze(self, operands: Sequence[Any]) -> Frozen: ...
+
+
+class Clear(NamedTuple):
+    address: int
+    size: int
+
+
+class Launch(NamedTuple):
+    launcher: Launcher
+    operands: Sequence[Any]
+
+
+Work = Clear | Launch
+Replay = Callable[[int], None]
+"""Does some recorded work again, in order, on a stream."""
 
 
 class Entry(Protocol):
@@ -78,6 +93,11 @@ class Backend(Protocol):
         """Copy in logical order, after the stream's earlier work, and wait."""
 
     def clear(self, address: int, size: int, stream: int) -> None: ...
+
+    def record(self, work: Sequence[Work]) -> Replay: ...
+
+    def queue(self, stream: int) -> Hashable:
+        """Equal only where work is done in order. None while the caller is recording the stream for later."""
 
     def synchronize(self, stream: int | None = None) -> None:
         """Wait for one stream, or for the whole device."""

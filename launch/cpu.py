@@ -6,7 +6,7 @@ import itertools
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from kerndex.formats.payloads.symbols import without_unique_symbols
 from kerndex.formats.variant import MAX_ALIGNMENT, Variant
 from kerndex.launch import arrays, machine
 from kerndex.launch.arrays import HostArray
-from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
+from kerndex.launch.backend import Allocator, Backend, Clear, Entry, Module, Replay, Stream, Work
 from kerndex.launch.cpu_entry import CpuEntry
 
 _OPENMP = (b"libgomp.so.1", b"libomp.so", b"libomp.so.5")
@@ -67,6 +67,21 @@ class _Cpu:
 
     def clear(self, address: int, size: int, stream: int) -> None:
         ctypes.memset(address, 0, size)
+
+    def record(self, work: Sequence[Work]) -> Replay:
+        calls = [
+            (self.clear, (*each, 0)) if isinstance(each, Clear) else each.launcher.freeze(each.operands)[:2]
+            for each in work
+        ]
+
+        def replay(stream: int) -> None:
+            for start, arguments in calls:
+                start(*arguments)
+
+        return replay
+
+    def queue(self, stream: int) -> Hashable:
+        return 0
 
     def synchronize(self, stream: int | None = None) -> None:
         pass

@@ -13,7 +13,7 @@ from kerndex.formats.variant import Variant
 from kerndex.launch.backend import Frozen, Launcher, Stream
 from kerndex.launch.cpu_grid import GridRunner
 from kerndex.launch.cpu_prototype import Prototype
-from kerndex.launch.frames import make_frame
+from kerndex.launch.frames import as_pointer, make_frame
 
 
 class _Launcher(NamedTuple):
@@ -60,7 +60,7 @@ class CpuEntry:
     def _freeze_params(self, operands: Sequence[Any]) -> Frozen:
         fill, pointer = make_frame(self._variant.block)
         fill(*operands[:-1])
-        launch = partial(self._untyped, pointer, operands[-1])
+        launch = partial(self._untyped, as_pointer(pointer), operands[-1])
         vars(launch)["memory"] = fill
         return Frozen(launch)
 

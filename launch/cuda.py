@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from cuda.bindings import driver
 
@@ -11,12 +11,14 @@ from kerndex.formats.geometry import Limits
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
-from kerndex.launch.backend import Allocator, Backend, Entry, Module, Stream
+from kerndex.launch.backend import Allocator, Backend, Entry, Module, Replay, Stream, Work
 from kerndex.launch.cuda_copies import Copier, PinnedMemory
 from kerndex.launch.cuda_driver import Context, check, describe, failure
 from kerndex.launch.cuda_entry import CudaEntry
+from kerndex.launch.cuda_graph import Graph
 
 _PORTABLE_CLUSTER = 8
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def open_backend(index: int) -> Backend:
@@ -29,7 +31,12 @@ class _DeviceMemory:
 
     def allocate(self, size: int) -> int:
         with self._context:
-            return int(check(driver.cuMemAlloc(size)))
+            # Else the driver refuses while the caller is capturing a graph, as when a pipeline needs scratch for it.
+            mode = check(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
+            try:
+                return int(check(driver.cuMemAlloc(size)))
+            finally:
+                driver.cuThreadExchangeStreamCaptureMode(mode)
 
     def release(self, address: int, size: int) -> None:
         self._context.dispose(driver.cuMemFree, address)
@@ -84,6 +91,14 @@ class _Cuda:
         if size:
             with self._context:
                 check(driver.cuMemsetD8Async(address, 0, size, stream))
+
+    def record(self, work: Sequence[Work]) -> Replay:
+        return Graph(self._context, work)
+
+    def queue(self, stream: int) -> Hashable:
+        # A handle would not do: a new stream may get an old one's, and each thread's default stream has the same.
+        with self._context:
+            return None if check(driver.cuStreamIsCapturing(stream)) else int(check(driver.cuStreamGetId(stream)))
 
     def synchronize(self, stream: int | None = None) -> None:
         with self._context:

@@ -31,7 +31,7 @@ class CudaEntry:
 
     def __init__(self, module: object, context: Context, function: Any, variant: Variant, limits: Limits) -> None:
         self._module, self.context, self.block = module, context, variant.block
-        self.function = as_pointer(int(function))
+        self.handle, self.function = function, as_pointer(int(function))
         _check_parameters(function, variant)
         names = driver.CUfunction_attribute
         threads, static = (
@@ -44,7 +44,7 @@ class CudaEntry:
         check(driver.cuFuncSetAttribute(function, ceiling, self.limits.shared))
 
     def launcher(self, geometry: Geometry, stream: Stream) -> Launcher:
-        return _CudaLauncher(self, geometry, stream)
+        return CudaLauncher(self, geometry, stream)
 
 
 class _Frame:
@@ -52,18 +52,13 @@ class _Frame:
 
     def __init__(self, entry: CudaEntry, geometry: Geometry) -> None:
         self._context = entry.context
-        self.fill, parameters = make_frame(entry.block)
+        self.fill, self.parameters = make_frame(entry.block)
         config = self._config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
-        config.sharedMemBytes = geometry.shared
+        _shape(config, geometry)
         if geometry.cluster != ONE:
-            cluster = driver.CUlaunchAttribute()
-            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
-            config.attrs, config.numAttrs = [cluster], 1
+            config.attrs, config.numAttrs = [_cluster(geometry)], 1
         self.stream = 0
-        self.arguments = (as_pointer(config.getPtr()), entry.function, parameters, None)
+        self.arguments = (as_pointer(config.getPtr()), entry.function, as_pointer(self.parameters), None)
 
     def move_to(self, stream: int) -> None:
         self._config.hStream = self.stream = stream
@@ -76,8 +71,9 @@ class _Frame:
             raise failure(status)
 
 
-class _CudaLauncher:
+class CudaLauncher:
     def __init__(self, entry: CudaEntry, geometry: Geometry, current_stream: Stream) -> None:
+        self._entry, self._geometry = entry, geometry
         self._new_frame, self._stream = partial(_Frame, entry, geometry), current_stream
         new_frame, idle, start = self._new_frame, list[_Frame](), _launch_function()
 
@@ -111,6 +107,32 @@ class _CudaLauncher:
             frames[self._stream()].recover(status)
 
         return Frozen(_launch_function(), arguments, self._stream, prepare, recover)
+
+    def add_to(self, graph: Any, before: list[Any], operands: Sequence[Any]) -> Any:
+        """Returns the node. The driver copies the parameters into it."""
+        node, (fill, parameters) = driver.CUDA_KERNEL_NODE_PARAMS(), make_frame(self._entry.block)
+        fill(*operands)
+        _shape(node, self._geometry)
+        node.func, node.kernelParams = self._entry.handle, parameters
+        added = check(driver.cuGraphAddKernelNode(graph, before, len(before), node))
+        if self._geometry.cluster != ONE:
+            cluster, value = _cluster(self._geometry), driver.CUkernelNodeAttrValue()
+            value.clusterDim = cluster.value.clusterDim
+            check(driver.cuGraphKernelNodeSetAttribute(added, cluster.id, value))
+        return added
+
+
+def _shape(config: Any, geometry: Geometry) -> None:
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes = geometry.shared
+
+
+def _cluster(geometry: Geometry) -> Any:
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
+    return cluster
 
 
 def _check_parameters(function: Any, variant: Variant) -> None:

@@ -1,15 +1,17 @@
 """Carries out checked calls on a backend: works out the operands, and copies what is not in place."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerndex.formats.dtypes import DType
+from kerndex.formats.geometry import Geometry
 from kerndex.formats.params import Leaf
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
-from kerndex.launch.backend import Entry, Frozen
+from kerndex.launch.backend import Clear, Entry, Frozen, Launch, Launcher, Stream, Work
 from kerndex.launch.buffer import Buffer
 from kerndex.launch.call import Call, Slot
 from kerndex.launch.plan import Operand, Plan
@@ -17,9 +19,9 @@ from kerndex.launch.pool import Block
 from kerndex.launch.runtime import Runtime
 
 
-class LocalExecutor:
-    def __init__(self, runtime: Runtime, variant: Variant, entry: Entry) -> None:
-        self.runtime, self.variant, self.entry = runtime, variant, entry
+class LocalExecutor(ABC):
+    def __init__(self, runtime: Runtime, variant: Variant) -> None:
+        self.runtime, self.variant = runtime, variant
         self.place: Hashable = runtime.backend.place
         self.units = runtime.backend.device.units
         self.positions = {arg.name: position for position, arg in enumerate(variant.contract.args)}
@@ -39,7 +41,20 @@ class LocalExecutor:
         self.references = [(index, leaf.name) for index, leaf in enumerate(self.leaves) if leaf.kind == "reference"]
 
     def prepare(self, call: Call) -> Plan:
-        return _Nothing(call) if call.is_empty else _LocalPlan(self, call)
+        return _Nothing(call) if call.is_empty else LocalPlan(self, call)
+
+    @abstractmethod
+    def launcher(self, call: Call, stream: Stream) -> tuple[Geometry, Launcher]: ...
+
+
+class KernelExecutor(LocalExecutor):
+    def __init__(self, runtime: Runtime, variant: Variant, entry: Entry) -> None:
+        super().__init__(runtime, variant)
+        self._entry = entry
+
+    def launcher(self, call: Call, stream: Stream) -> tuple[Geometry, Launcher]:
+        self._entry.limits.check(geometry := self.variant.rule.derive(call.integers))
+        return geometry, self._entry.launcher(geometry, stream)
 
 
 class _Nothing(Plan):
@@ -47,15 +62,15 @@ class _Nothing(Plan):
         pass
 
 
-class _LocalPlan(Plan):
-    def __init__(self, executor: LocalExecutor, call: Call) -> None:
+class LocalPlan(Plan):
+    def __init__(self, executor: LocalExecutor, call: Call, stream: Stream | None = None) -> None:
+        """A pipeline's stage is given its `stream`. Any other call goes by its arrays."""
         super().__init__(call)
         self._executor, self._backend = executor, executor.runtime.backend
-        self.geometry = executor.variant.rule.derive(call.integers)
-        executor.entry.limits.check(self.geometry)
         libraries = {slot.layout.library for slot in call.slots if slot.layout.place == executor.place}
-        self._stream = self._backend.stream({each.name: each.stream for each in libraries - {Buffer.library}})
-        self._launcher = executor.entry.launcher(self.geometry, self._stream)
+        self._stream = stream or self._backend.stream({each.name: each.stream for each in libraries - {Buffer.library}})
+        self.geometry, self._launcher = executor.launcher(call, self._stream)
+        self.can_record = not executor.references and all(slot.in_place for slot in call.slots)
         self.constants = self._constants([slot for slot in call.slots if slot.in_place])
         self._zeroed = [slot for slot in call.slots if slot.arg.access == "zeroed"]
         if not self._zeroed and not executor.references:
@@ -94,12 +109,17 @@ class _LocalPlan(Plan):
             if slot.arg.is_written and slot.size:
                 backend.download(arrays.as_host(values[slot.position]), addresses[slot.position], stream)
         for block in blocks:
-            block.release(busy=False)
+            block.release(queue=None)
 
     def freeze(self, values: Sequence[Any], addresses: Sequence[int]) -> Frozen:
         if self._zeroed or self._executor.references or self._to_copy(addresses):
             return super().freeze(values, addresses)
         return self._launcher.freeze(self._operands(values, addresses, self.constants))
+
+    def work(self, values: Sequence[Any], addresses: Sequence[int]) -> list[Work]:
+        """What `run` would do, if it `can_record` and the addresses are aligned."""
+        clears = [Clear(addresses[slot.position], slot.size) for slot in self._zeroed]
+        return [*clears, Launch(self._launcher, self._operands(values, addresses, self.constants))]
 
     def _to_copy(self, addresses: Sequence[int]) -> list[Slot]:
         return [

@@ -1,15 +1,18 @@
 """A session in this process."""
 
+from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.choice import rank
 from kerndex.formats.contract import Shape
 from kerndex.formats.devices import Device
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Unavailable, about
-from kerndex.formats.keys import Version
+from kerndex.formats.keys import Name, Version
+from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
+from kerndex.launch.binder import Kernel, make_kernel
 from kerndex.launch.buffer import Buffer, Memory
-from kerndex.launch.execution import LocalExecutor
+from kerndex.launch.execution import KernelExecutor, LocalExecutor
 from kerndex.launch.modules import ModuleCache
 from kerndex.launch.pool import BufferPool
 from kerndex.launch.runtime import Runtime, runtime
@@ -34,19 +37,51 @@ class LocalSession(Session):
     def close(self) -> None:
         self.synchronize()
 
+    def load(self, artifact: KernelCallArtifact) -> Kernel:
+        """This very variant, whether or not it is the best."""
+        return make_kernel(self._load([artifact]), self._batches)
+
     def _executor(self, target: str, version: Version) -> LocalExecutor:
-        artifacts = self._source.artifacts(target, version)
+        return self._load(self._source.artifacts(target, version))
+
+    def _composed(self, variant: Variant) -> LocalExecutor:
+        with about(variant.key.name):
+            return self._pipeline(variant, {}, (), probe=True)
+
+    def _load(
+        self,
+        artifacts: list[KernelCallArtifact],
+        loaded: dict[Name, LocalExecutor] | None = None,
+        within: tuple[Name, ...] = (),
+    ) -> LocalExecutor:
         fitting, rejected = rank(artifacts, self.device)
         with about(artifacts[0].key.name):
             for artifact in fitting:
+                if artifact.variant.stages:
+                    artifact.keep()
+                    return self._pipeline(
+                        artifact.variant, {} if loaded is None else loaded, (*within, artifact.key[:2]), probe=False
+                    )
                 try:
                     entry = self.modules.get(artifact).entry(artifact.variant)
                 except Unavailable as error:
                     rejected[artifact] = str(error)
                 else:
                     artifact.keep()
-                    return LocalExecutor(self.runtime, artifact.variant, entry)
+                    return KernelExecutor(self.runtime, artifact.variant, entry)
         raise self._source.none_fits(artifacts, self.device, rejected)
+
+    def _pipeline(
+        self, variant: Variant, loaded: dict[Name, LocalExecutor], within: tuple[Name, ...], probe: bool
+    ) -> LocalExecutor:
+        from kerndex.formats.linking import check_nesting
+        from kerndex.launch.pipeline import PipelineExecutor
+
+        for name in variant.needs:
+            if name not in loaded:
+                check_nesting(name, within)
+                loaded[name] = self._load(self._source.artifacts(*name), loaded, within)
+        return PipelineExecutor(self.runtime, variant, loaded, probe)
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         return _PooledMemory.create(self.runtime, dtype, shape, contents)

@@ -1,7 +1,7 @@
 """What `registry.on(...)` and `kerndex.connect(...)` have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ import numpy as np
 from kerndex.formats.contract import Shape, check_shape
 from kerndex.formats.dtypes import BY_ANY_NAME, DTYPES, DType
 from kerndex.formats.errors import ArgumentMismatch, about
-from kerndex.formats.keys import Version
+from kerndex.formats.keys import PIPELINE, Version
+from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.batches import Batches
@@ -27,6 +28,26 @@ class Session(ABC):
     def kernel(self, target: str, version: Version = None) -> Kernel:
         """Load the variant that suits the device best. No version means the latest."""
         return make_kernel(self._executor(target, version), self._batches)
+
+    def pipeline(
+        self,
+        *,
+        args: Sequence[str],
+        stages: Sequence[Mapping[str, Any]],
+        scratch: Sequence[str] = (),
+        bounds: Mapping[str, Mapping[str, int]] | None = None,
+        where: Sequence[str] = (),
+        target: str = "pipeline",
+    ) -> Kernel:
+        """Compose a pipeline of the registry's kernels, as a manifest's `[[pipeline]]` does, without storing it."""
+        lists = {"args": args, "stages": stages, "scratch": scratch, "where": where}
+        record = {name: [*each] if isinstance(each, tuple) else each for name, each in lists.items()}
+        fixed = {"target": target, "version": 1, "format": PIPELINE, "entry": PIPELINE, "bounds": bounds or {}}
+        with about(f"{target}.v1"):
+            return self.compose(Variant({**record, **fixed}))
+
+    def compose(self, variant: Variant) -> Kernel:
+        return make_kernel(self._composed(variant), self._batches)
 
     def put(self, array: Any) -> Buffer:
         """Copy a host array to the device."""
@@ -77,6 +98,9 @@ class Session(ABC):
 
     @abstractmethod
     def _executor(self, target: str, version: Version) -> Executor: ...
+
+    @abstractmethod
+    def _composed(self, variant: Variant) -> Executor: ...
 
     @abstractmethod
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer: ...

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
-from kerndex.formats.keys import parse_format
+from kerndex.formats.keys import PIPELINE, parse_format
 from kerndex.formats.payloads.agreement import agree
 from kerndex.registry import toolchain
 from kerndex.registry.compiler import Compiled, Compiler
@@ -18,12 +18,15 @@ from kerndex.registry.manifest import Recipe, read_kernel, read_manifest
 from kerndex.registry.ordering import check_neighbours, order
 from kerndex.registry.planning import Step, plan
 from kerndex.registry.progress import Progress
+from kerndex.registry.relations import related
 from kerndex.registry.toolchain import Command
 from kerndex.registry.writer import Item, write_registry
 
+STD = Path(__file__).parent / "std/kernels.toml"
+
 T = TypeVar("T")
 Kernels: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-"""A manifest's path, or one kernel as a dict with the keys of a `[[kernel]]`."""
+"""A manifest's path; "std", the standard library; or a dict with the keys of a `[[kernel]]` or `[[pipeline]]`."""
 
 
 class BuildReport(NamedTuple):
@@ -54,8 +57,9 @@ def build(
     formats = [formats] if isinstance(formats, str) else formats
     is_one = isinstance(kernels, str | bytes | Mapping) or not isinstance(kernels, Iterable)
     given: list[Any] = [kernels] if is_one else [*kernels]  # type: ignore[misc]
+    given = [STD if isinstance(each, str) and each == "std" else each for each in given]
     manifests = [Path(each) for each in given if isinstance(each, str | os.PathLike)]
-    recipes = _recipes(given, manifests, {parse_format(format) for format in formats})
+    recipes, declared = _recipes(given, manifests, {parse_format(format) for format in formats})
     progress.stage("reading", len(recipes))
     steps = []
     for recipe in _grouped(recipes, lambda recipe: recipe.content):
@@ -65,6 +69,7 @@ def build(
     for earlier, later in pairwise(steps):
         with about(later.recipe.label):
             check_neighbours(earlier.variant, later.variant)
+    steps = related(steps, declared)
     inputs = {*manifests, *(recipe.content for recipe in recipes if isinstance(recipe.content, Path))}
     if output.exists() and any(map(output.samefile, inputs)):
         raise ArgumentMismatch(f"the output, {output}, is one of the build's own inputs")
@@ -82,17 +87,18 @@ def build(
     return BuildReport(len(steps), reused.count(False), reused.count(True), output.stat().st_size, unchecked)
 
 
-def _recipes(given: list[Any], manifests: list[Path], formats: set[str]) -> list[Recipe]:
-    recipes = [
+def _recipes(given: list[Any], manifests: list[Path], formats: set[str]) -> tuple[list[Recipe], set[tuple[str, int]]]:
+    """Those of these formats, and the names of all."""
+    every = [
         recipe
         for number, each in enumerate(given, 1)
         for recipe in (read_manifest(Path(each)) if isinstance(each, str | os.PathLike) else read_kernel(each, number))
-        if not formats or recipe.format in formats
     ]
-    if not recipes:
+    recipes = [recipe for recipe in every if not formats or recipe.format in (*formats, PIPELINE)]
+    if not recipes or (formats and all(recipe.format == PIPELINE for recipe in recipes)):
         subject = "".join(f"{path}: " for path in manifests)
         raise InvalidArtifact(f"{subject}there is no build{' of ' * bool(formats)}{' or '.join(sorted(formats))}")
-    return recipes
+    return recipes, {(recipe.fields["target"], recipe.fields["version"]) for recipe in every}
 
 
 def _describing(steps: list[Step]) -> dict[Command, Command | None]:

@@ -11,9 +11,10 @@ from pydantic_core import ErrorDetails
 
 from kerndex.formats.contract import Contract
 from kerndex.formats.errors import InvalidArtifact, about, suggest
-from kerndex.formats.keys import FORMATS, Key
+from kerndex.formats.keys import FORMATS, PIPELINE, Key
 from kerndex.formats.params import MAX_NESTING
 from kerndex.registry.files import open_input
+from kerndex.registry.toolchain import HOST_LEVELS
 
 Axes = Annotated[list[Any], BeforeValidator(lambda axes: [axes] if isinstance(axes, int | str) else axes)]
 
@@ -60,19 +61,42 @@ class Build(_Launch):
     flags: list[str] = []
 
 
-class Kernel(_Launch):
+class Reference(_Table):
+    kernel: str | None = None
+    ulp: int = 0
+    atol: float = 0.0
+
+
+class Inputs(_Table):
+    min: Any = None
+    max: Any = None
+    shape: list[Any] | None = None
+
+
+class _Named(_Table):
     target: str
     version: int
     doc: str = ""
     args: list[str]
     bounds: dict[str, Bounds] = {}
     where: list[str] = []
+    reference: Reference | None = None
+    inputs: dict[str, Inputs] = {}
+
+
+class Kernel(_Named, _Launch):
     in_place: list[list[str]] = []
     build: list[Build]
 
 
+class Pipeline(_Named):
+    scratch: list[str] = []
+    stages: list[Any]
+
+
 class Manifest(_Table):
-    kernel: list[Kernel]
+    kernel: list[Kernel] = []
+    pipeline: list[Pipeline] = []
 
 
 class Recipe(NamedTuple):
@@ -100,19 +124,19 @@ def read_manifest(path: Path) -> list[Recipe]:
             document = tomllib.loads(file.read().decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise InvalidArtifact(f"it is not TOML in UTF-8: {error}") from None
-        return [recipe for kernel in _validate(document) for recipe in _recipes(kernel, path.parent, f"{path}: ")]
+        return _unfold(_validate(document), path.parent, f"{path}: ")
 
 
 def read_kernel(kernel: object, number: int) -> list[Recipe]:
-    """One `[[kernel]]` as a dict. Its paths are relative to the working directory."""
+    """One `[[kernel]]` or `[[pipeline]]` as a dict. Its paths are relative to the working directory."""
     if not isinstance(kernel, Mapping):
         raise InvalidArtifact(f"kernel {number} is {kernel!r:.60}, but must be a dict, or the path of a manifest")
-    return list(_recipes(_validate({"kernel": [_as_toml(kernel)]}, number)[0], Path(), ""))
+    return _unfold(_validate({"pipeline" if "stages" in kernel else "kernel": [_as_toml(kernel)]}, number), Path(), "")
 
 
 def check_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A kernel's own keys, without builds, once their names and types are right."""
-    kernel = _validate({"kernel": [{**_as_toml(fields), "build": []}]})[0]
+    kernel = _validate({"kernel": [{**_as_toml(fields), "build": []}]}).kernel[0]
     return kernel.model_dump(exclude_unset=True, exclude={"build"})
 
 
@@ -129,12 +153,21 @@ def _as_toml(value: Any, depth: int = 0) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _validate(document: dict[str, Any], first: int = 1) -> list[Kernel]:
+def _validate(document: dict[str, Any], first: int = 1) -> Manifest:
     try:
-        return Manifest.model_validate(document).kernel
+        return Manifest.model_validate(document)
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem, document, first) for problem in error.errors()[:20])
         raise InvalidArtifact("\n  ".join(problems)) from None
+
+
+def _unfold(manifest: Manifest, folder: Path, origin: str) -> list[Recipe]:
+    recipes = [recipe for kernel in manifest.kernel for recipe in _recipes(kernel, folder, origin)]
+    for pipeline in manifest.pipeline:
+        fields = {**pipeline.model_dump(exclude_unset=True), "format": PIPELINE, "entry": PIPELINE}
+        label = f"{origin}{pipeline.target}.v{pipeline.version}"
+        recipes.append(Recipe(label, fields, None, folder, PIPELINE, b"", is_source=False, flags=()))
+    return recipes
 
 
 def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
@@ -147,6 +180,8 @@ def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
         Contract(common)
     for number, build in enumerate(kernel.build, 1):
         label = f"{name}, build {number}"
+        if build.format == PIPELINE:
+            raise InvalidArtifact(f"{label}: a pipeline is not a build; write it under [[pipeline]]")
         if build.format not in FORMATS:
             raise InvalidArtifact(f"{label}: unknown format {build.format!r}; {suggest(build.format, FORMATS)}")
         if [build.source, build.file, build.payload].count(None) != 2:
@@ -159,7 +194,8 @@ def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
         fields = common | build.model_dump(exclude_unset=True, exclude={"source", "file", "payload", "arch", "flags"})
         path = build.source or build.file or ""
         content = folder / path if build.payload is None else build.payload
-        for arch in build.arch if isinstance(build.arch, list) else [build.arch]:
+        arches = HOST_LEVELS if (build.format, build.arch) == ("cpu_object", "levels") and build.source else build.arch
+        for arch in arches if isinstance(arches, list) else [arches]:
             yield Recipe(
                 label=f"{origin}{label} ({build.format})",
                 fields=fields,
@@ -175,10 +211,10 @@ def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
 def _explain(problem: ErrorDetails, document: dict[str, Any], first: int) -> str:
     steps, places = list(problem["loc"]), []
     table: type[_Table] = Manifest
-    if len(steps) > 2 and steps[0] == "kernel" and isinstance(steps[1], int):
-        target = document["kernel"][steps[1]].get("target")
-        places.append(target if isinstance(target, str) else f"kernel {steps[1] + first}")
-        steps, table = steps[2:], Kernel
+    if len(steps) > 2 and (kind := steps[0]) in ("kernel", "pipeline") and isinstance(steps[1], int):
+        target = document[str(kind)][steps[1]].get("target")
+        places.append(target if isinstance(target, str) else f"{kind} {steps[1] + first}")
+        steps, table = steps[2:], Kernel if kind == "kernel" else Pipeline
     if len(steps) > 2 and steps[0] == "build" and isinstance(steps[1], int):
         places.append(f"build {steps[1] + 1}")
         steps, table = steps[2:], Build
@@ -193,13 +229,17 @@ def _explain(problem: ErrorDetails, document: dict[str, Any], first: int) -> str
         if table is Kernel and name in Build.model_fields:
             return f"{place}{name} belongs under [[kernel.build]]"
         inner: dict[str | int, type[_Table]] = {"bounds": Bounds, "requires": Requires}
+        inner |= {"reference": Reference, "inputs": Inputs}
         known = (inner[steps[0]] if len(steps) > 1 else table).model_fields
         return f"{place}unknown key {name!r}; {suggest(steps[-1], known)}"
-    if name in ("kernel", "build"):
-        return f"{place}write each {name} as a table under [[{'kernel' if name == 'kernel' else 'kernel.build'}]]"
+    if name in ("kernel", "pipeline", "build"):
+        return f"{place}write each {name} as a table under [[{'kernel.build' if name == 'build' else name}]]"
     expected = problem["msg"].lower()
     if name == "arch":
         expected = "it should be a string or a list of strings"
     elif problem["type"] == "model_type":
-        expected = f"it should be a table such as {'{ features = [...] }' if name == 'requires' else '{ max = 1024 }'}"
+        sample = {"requires": "features = [...]", "reference": 'kernel = "demo.ref.v1", ulp = 4'}.get(
+            name, "max = 1024"
+        )
+        expected = f"it should be a table such as {{ {sample} }}"
     return f"{place}{name}: {expected}, not {problem['input']!r:.60}"

@@ -16,5 +16,7 @@ def check_neighbours(earlier: Variant, later: Variant) -> None:
         raise Corrupt(f"{later} is out of order, after {earlier}")
     if (earlier.key, earlier.arch) == (later.key, later.arch):
         raise DuplicateArtifact(f"{later} is given twice")
+    if earlier.key[:2] == later.key[:2] and bool(earlier.stages) != bool(later.stages):
+        raise DuplicateArtifact(f"{later.key.name} is both a kernel and a pipeline")
     if earlier.key[:2] == later.key[:2] and earlier.contract.to_data() != later.contract.to_data():
         raise InvalidArtifact(f"{earlier} and {later} share a version, but differ in args, bounds, where or in_place")

@@ -1,5 +1,6 @@
 """Works out how each variant is to be made, and refuses all that can be known to be wrong without a compiler."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import xxhash
 from kerndex.formats.architectures import ANY, CUDA_FORMATS
 from kerndex.formats.devices import CUDA_FEATURES, CUDA_SUBGROUP
 from kerndex.formats.errors import InvalidArtifact, about, suggest
+from kerndex.formats.keys import PIPELINE
 from kerndex.formats.payloads.agreement import MAGIC_SIZE, READERS, agree, check_magic
 from kerndex.formats.payloads.library import Library
 from kerndex.formats.variant import Variant
@@ -33,6 +35,10 @@ class Step(NamedTuple):
 
 def plan(recipe: Recipe, inspector: Inspector) -> Step:
     with about(recipe.label):
+        if recipe.format == PIPELINE:
+            # Its record says all there is. The payload repeats the stages, for those who fetch it.
+            data = (variant := Variant(recipe.fields)).to_data()
+            return Step(recipe, variant, json.dumps({part: data[part] for part in ("scratch", "stages")}).encode())
         if isinstance(recipe.content, Path):
             open_input(recipe.content).close()
         step = _from_source(recipe) if recipe.is_source else _prebuilt(recipe, inspector)

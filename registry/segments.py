@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.changes import Change, compare, is_same_build
-from kerndex.formats.errors import Conflict, Corrupt
+from kerndex.formats.errors import Conflict, Corrupt, InvalidArtifact
+from kerndex.formats.keys import PIPELINE
 from kerndex.formats.signing import signatures
 from kerndex.registry.copying import copies
 from kerndex.registry.files import Draft, locked, opened_folder
@@ -64,6 +65,9 @@ class Segments:
             layers, outcomes = Layers(base, self.read()), Counter[str]()
             drafts, displaced = list[Draft](), list[KernelCallArtifact]()
             for kernel in upload.kernels():
+                for need in kernel[0].variant.needs if kernel[0].format == PIPELINE else ():
+                    if not upload.variants(*need) and not layers.pushed.history(*need):
+                        raise InvalidArtifact(f"{kernel[0].key.name} needs {need[0]}.v{need[1]}: push the two together")
                 for artifact, verdict in zip(kernel, judge(layers, kernel, rebuilt), strict=True):
                     outcomes[verdict.outcome] += 1
                     drafts = [draft] if verdict.is_needed else drafts

@@ -7,13 +7,16 @@ from kerndex.formats.architectures import ANY
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.choice import rank
 from kerndex.formats.devices import Device
-from kerndex.formats.errors import NotFound
-from kerndex.formats.keys import Key
+from kerndex.formats.errors import NotFound, Unavailable
+from kerndex.formats.keys import PIPELINE, Key
 from kerndex.registry.source import Source
 
 
 class Selection:
-    """Named kernels, and those under some prefixes; with neither, all. With `arches`, only the variants for those."""
+    """Named kernels, and those under some prefixes; with neither, all. A pipeline brings its stages.
+
+    With `arches`, only the variants for those.
+    """
 
     def __init__(self, source: Source, names: Sequence[str], prefixes: Sequence[str], arches: Sequence[str]) -> None:
         self._source, self._arches = source, arches
@@ -22,6 +25,10 @@ class Selection:
         outermost = {each for each in prefixes if not any(each != p and each.startswith(p) for p in prefixes)}
         self._prefixes = sorted(outermost) if names or prefixes else [""]
         named = {kernel[0].key[:2]: kernel for kernel in map(source.artifacts, names)}
+        if self._prefixes != [""]:
+            keys = (key for prefix in self._prefixes for key in source.keys(prefix) if key.format == PIPELINE)
+            for kernel in [*named.values(), *(source.artifacts(*key[:2]) for key in keys)]:
+                named |= {part[0].key[:2]: part for part in source.parts(kernel)}
         self._named = {name: named[name] for name in named if not name[0].startswith((*self._prefixes,))}
         self.left_out: list[Key] = []
         """A key of each kernel that has no variant for `arches`."""
@@ -48,6 +55,8 @@ class Selection:
 
     def _for_arches(self, kernel: list[KernelCallArtifact]) -> list[KernelCallArtifact]:
         """Of each format, the variant of that very architecture, or else the one that such a device would take."""
+        if kernel[0].format == PIPELINE:
+            return kernel * any(self._runs(kernel, device) for device in self._devices.values() if device)
         chosen = []
         for _, group in groupby(kernel, key=lambda artifact: artifact.format):
             variants = [*group]
@@ -57,3 +66,9 @@ class Selection:
                     chosen += found
                     self._met.add(arch)
         return [each for each in kernel if each in chosen]
+
+    def _runs(self, pipeline: list[KernelCallArtifact], device: Device) -> bool:
+        try:
+            return bool(self._source.choose(pipeline, device))
+        except Unavailable:
+            return False

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from kerndex.formats.artifact import KernelCallArtifact
-from kerndex.formats.errors import Error, NotFound, Untrusted
-from kerndex.formats.keys import Key, Version, is_target, parse_format, split_name
+from kerndex.formats.errors import Error, NotFound, Untrusted, about
+from kerndex.formats.keys import PIPELINE, Key, Version, is_target, parse_format, split_name
 
 if TYPE_CHECKING:
     from kerndex.formats.devices import Device
@@ -92,6 +92,34 @@ class Source(ABC):
         listed = ", ".join(f"{other.format} {other.arch}" for other in others)
         wanted = parse_format(format) + (f" for {arch!r:.80}" if arch is not None else "")
         raise NotFound(f"{others[0].key.name} has no {wanted}; it has: {listed}")
+
+    def parts(self, kernel: Sequence[KernelCallArtifact]) -> Iterator[list[KernelCallArtifact]]:
+        """The kernels of a pipeline's stages, and of theirs, each once."""
+        pending, seen = [kernel[0]], {kernel[0].key[:2]}
+        while pending:
+            if (artifact := pending.pop()).format != PIPELINE:
+                continue
+            for name in (name for name in artifact.variant.needs if name not in seen):
+                seen.add(name)
+                with about(artifact.key.name):
+                    part = self.artifacts(*name)
+                pending.append(part[0])
+                yield part
+
+    def choose(self, kernel: Sequence[KernelCallArtifact], device: "Device") -> KernelCallArtifact:
+        """The variant that a launch on `device` takes. A pipeline runs only where every stage does."""
+        from kerndex.formats.choice import rank
+
+        def best(variants: Sequence[KernelCallArtifact]) -> KernelCallArtifact:
+            fitting, rejected = rank(variants, device)
+            if not fitting:
+                raise self.none_fits(variants, device, rejected)
+            return fitting[0]
+
+        with about(kernel[0].key.name):
+            for part in self.parts(kernel):
+                best(part)
+        return best(kernel)
 
     def none_fits(
         self, kernel: Sequence[KernelCallArtifact], device: "Device", rejected: Mapping[KernelCallArtifact, str]

@@ -14,6 +14,8 @@ from kerndex.formats.errors import InvalidArtifact, Unavailable
 
 INCLUDE = Path(__file__).parent / "include"
 HOST_FAMILY = platform.machine().replace("x86_64", "x86-64")
+HOST_LEVELS = ["x86-64", "x86-64-v3", "x86-64-v4"] if HOST_FAMILY == "x86-64" else [HOST_FAMILY]
+"""Those of this machine's family that differ in the width of their vectors."""
 DEFAULT_ARCHES = {"cpu_object": HOST_FAMILY, "cuda_ptx": "sm_75"}
 """The most portable that the compilers offer. A cubin has no default: none is portable."""
 

@@ -16,8 +16,11 @@ from kerndex.formats.errors import (
     Overloaded,
     Unreachable,
 )
+from kerndex.formats.keys import PIPELINE
+from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HOST, HostArray
+from kerndex.launch.binder import Kernel
 from kerndex.launch.buffer import Buffer
 from kerndex.service import status, wire
 from kerndex.service.channel import BadFrame, Channel
@@ -35,12 +38,15 @@ class Attendant:
     def __init__(self, bench: Workbench, channel: Channel) -> None:
         self._bench, self._channel, self._slots = bench, channel, bench.slots
         self._buffers: dict[int, Buffer] = {}
+        self._composed: dict[str, Kernel] = {}
+        self._dropped: list[str] = []
         self._outputs: list[memoryview] = []
         self._launched = self._allocated = 0
         self._resident_limit = "resident" if bench.session.runtime.backend.place == HOST else "gpu_resident"
         self._verbs: dict[str, Callable[..., Any]] = {
             "launch": self._launch,
             "kernel": self._kernel,
+            "pipeline": self._pipeline,
             "put": self._put,
             "zeros": self._zeros,
             "read": self._read,
@@ -112,7 +118,7 @@ class Attendant:
 
     def _launch(self, name: str, values: list[Any]) -> None:
         bench = self._bench
-        kernel = bench.kernels.get(name) or bench.kernel(name)
+        kernel = bench.kernels.get(name) or self._composed.get(name) or bench.kernel(name)
         for position, arg in kernel.contract.buffer_positions:
             value = values[position]
             if type(value) is int and value in self._buffers:
@@ -132,6 +138,13 @@ class Attendant:
         self._bench.keep(wire.stamped(kernel.variant), kernel)
         return kernel.variant.to_data(), self._bench.session.device.units
 
+    def _pipeline(self, name: str, record: Any) -> int:
+        # Launches of those that the client has let go of may have been queued until now.
+        while self._dropped:
+            self._composed.pop(self._dropped.pop(), None)
+        self._composed[name] = self._bench.compose(Variant({**record, "format": PIPELINE}))
+        return self._bench.session.device.units
+
     def _put(self, handle: int, dtype: str, shape: Any) -> None:
         element, extents = DTYPES[dtype], check_shape(shape)
         self._keep(handle, element, extents, lambda: self._bench.session.put(self._incoming(element, extents)))
@@ -148,8 +161,10 @@ class Attendant:
         self._buffers[handle] = make()
         self._slots[status.RESIDENT_BYTES] += size
 
-    def _free(self, handle: int) -> None:
-        if (buffer := self._buffers.pop(handle, None)) is not None:
+    def _free(self, handle: int | str) -> None:
+        if isinstance(handle, str):
+            self._dropped += [handle] * (handle in self._composed)
+        elif (buffer := self._buffers.pop(handle, None)) is not None:
             self._slots[status.RESIDENT_BYTES] -= max(buffer.nbytes, _LEAST_BUFFER)
 
     def _read(self, reference: Any) -> None:

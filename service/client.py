@@ -1,10 +1,11 @@
 """`kerndex.connect`: a session whose device is a worker on a server."""
 
 import itertools
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -73,17 +74,32 @@ class Remote(Session):
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
         target, number = split_name(target, version)
         if self._trusted:
-            # The server may load any variant, so all must be signed. That it runs what it shows is taken on trust.
-            number = self._trusted.artifacts(target, number)[0].version
-            if withheld := self._trusted.withheld(target, number):
-                raise untrusted(withheld[0])
-        return _RemoteExecutor(self, *self.link.load(target.encode(errors="replace").decode(), number))
+            number = _insist(self._trusted, target, number)
+        variant, units = self.link.load(target.encode(errors="replace").decode(), number)
+        return _RemoteExecutor(self, variant, units, wire.stamped(variant))
+
+    def _composed(self, variant: Variant) -> "_RemoteExecutor":
+        for stage in variant.needs if self._trusted else ():
+            _insist(cast(Trusting, self._trusted), *stage)
+        name = f"{variant.key.name}@composed{next(self._handles)}"
+        executor = _RemoteExecutor(self, variant, self.link.compose(name, variant.to_data()), name)
+        weakref.finalize(executor, self.link.forget, name)
+        return executor
 
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         memory = _WorkerMemory(self, next(self._handles))
         operation = ("zeros" if contents is None else "put", memory.handle, dtype.name, shape)
         self.transfer(operation, [] if contents is None else [contents], [])
         return _RemoteBuffer(memory, dtype, shape)
+
+
+def _insist(source: Trusting, target: str, version: int | None) -> int:
+    """The server may load any variant, so all must be signed. That it runs what it shows is taken on trust."""
+    kernel = source.artifacts(target, version)
+    for each in (kernel, *source.parts(kernel)):
+        if withheld := source.withheld(*each[0].key[:2]):
+            raise untrusted(withheld[0])
+    return kernel[0].version
 
 
 class _WorkerMemory(Memory):
@@ -117,9 +133,9 @@ class _RemoteBuffer(Buffer):
 
 
 class _RemoteExecutor:
-    def __init__(self, remote: Remote, variant: Variant, units: int) -> None:
+    def __init__(self, remote: Remote, variant: Variant, units: int, name: str) -> None:
         self._remote, self.variant, self.units = remote, variant, units
-        self._name = wire.stamped(variant)
+        self._name = name
         self.place: Hashable = remote.place
         self.operands: Sequence[Operand] = [Operand("value", i) for i in range(len(variant.contract.args))]
 

@@ -16,6 +16,7 @@ def answer_launch(
     body = control.read_body()
     received = perf_counter()
     bench.follow(generation)
+    bench.session.pool.is_shared = True
     kernel = bench.kernel(name)
     loaded = perf_counter()
     with about("args"):

@@ -36,7 +36,7 @@ class Link:
     def __init__(self, endpoint: Endpoint, backend: str, deadline: float) -> None:
         self.lock = threading.RLock()
         """A batch holds it from start to end."""
-        self.freed: deque[int] = deque()
+        self.freed: deque[int | str] = deque()
         """Handles to free with the next frame. Finalisers add to it, so it takes no lock."""
         self.batching = False
         self.launched = 0
@@ -47,6 +47,8 @@ class Link:
         self._awaited: deque[list[Operation]] = deque()
         """The frames in flight. Only the last can have a body in its reply, so the others' fit any socket."""
         self._loaded: set[str] = set()
+        self._composed: dict[str, Operation] = {}
+        """The pipelines that only this connection knows, which each new worker must be told."""
         self._closed = self._is_exchanging = False
         self._trusted_until = 0.0
         self._channel: Channel | None = None
@@ -74,6 +76,19 @@ class Link:
             record, units = self._exchange(("kernel", target, version), (), (), True)
             self._loaded.add(wire.stamped(variant := Variant(record)))
             return variant, units
+
+    def compose(self, name: str, record: Any) -> int:
+        """Returns the device's units."""
+        with self.lock:
+            units: int = self._exchange(operation := ("pipeline", name, record), (), (), True)
+            self._composed[name] = operation
+            self._loaded.add(name)
+            return units
+
+    def forget(self, name: str) -> None:
+        """A finaliser, so it takes no lock."""
+        self._composed.pop(name, None)
+        self.freed.append(name)
 
     def free(self, handle: int) -> None:
         with self.lock:
@@ -122,7 +137,11 @@ class Link:
             if not awaited and monotonic() > self._trusted_until and self._channel and not self._channel.is_quiet():
                 self.drop()
                 self._is_exchanging = True
-            channel = self._channel or self._connect()
+            if not (channel := self._channel):
+                channel = self._connect()
+                for each in [*self._composed.values()]:
+                    awaited.append([each])
+                    channel.send((False, [each], ()))
             freed = [self.freed.popleft() for _ in range(min(len(self.freed), _FREES_PER_FRAME))] if self.freed else ()
             awaited.append(operations)
             channel.send((len(awaited) > 1, operations, freed), up)

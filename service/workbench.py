@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Conflict, Error, Unavailable
+from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.binder import Kernel
@@ -55,10 +57,16 @@ class Workbench:
         return kernel
 
     def load(self, target: str, version: int | None) -> Kernel:
-        self._page.kernel = self._named = str(target)
+        return self._loading(target, partial(self.session.kernel, target, version))
+
+    def compose(self, variant: Variant) -> Kernel:
+        return self._loading(variant.key.name, partial(self.session.compose, variant))
+
+    def _loading(self, name: str, load: Callable[[], Kernel]) -> Kernel:
+        self._page.kernel = self._named = str(name)
         self.slots[EXPIRES] = monotonic() + max(self.deadline, LOAD_DEADLINE)
         try:
-            return self.session.kernel(target, version)
+            return load()
         except Unavailable as error:
             if self._is_confined and "cannot open shared object" in str(error):
                 raise Unavailable(f"{error}. Workers are confined: the server may need --allow-read") from None

@@ -3,10 +3,8 @@
 It learns of kernels from its supervisor alone, over the control socket, and needs no file or network.
 """
 
-import ctypes
 import json
 import os
-import resource
 import signal
 import socket
 import sys
@@ -19,10 +17,12 @@ from typing import Any
 
 import zstandard  # noqa: F401  A confined worker could no longer read it.
 
+import kerndex.launch.pipeline  # noqa: F401  Likewise.
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import Error, KernelCrashed, Unavailable
 from kerndex.formats.keys import Key, split_backend
 from kerndex.launch.local import LocalSession
+from kerndex.launch.machine import end_with_parent
 from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.attendant import Attendant
@@ -31,7 +31,6 @@ from kerndex.service.confinement import confining, settle_environment
 from kerndex.service.errand import answer_launch
 from kerndex.service.workbench import Workbench
 
-_PR_SET_PDEATHSIG = 1
 _NICENESS = 5
 """So that busy kernels starve neither the server nor the workers that are starting."""
 
@@ -99,11 +98,9 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
 
 def _make_expendable() -> None:
     """It ends with the server, and gives way to it when memory is short."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    end_with_parent()
     # systemd sends this to every process of a service, and the server is still draining then.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Writing a core would hold up the news of a crash.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 

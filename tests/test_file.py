@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from support import refused, write
 
 import kerndex
-from kerndex.formats.keys import FORMATS, Key
+from kerndex.formats.keys import FORMATS, PIPELINE, Key
 from kerndex.registry import layout
 
+KERNEL_FORMATS = [format for format in FORMATS if format != PIPELINE]
 ARCHES = {"cpu_object": "x86-64", "cuda_ptx": "sm_80", "cuda_cubin": "sm_80"}
 
 
@@ -25,7 +26,7 @@ def entry(target, version=1, format="cuda_ptx", arch=None):
 
 
 def test_every_format_is_stored_and_found(tmp_path):
-    entries = [entry("k", format=format) for format in FORMATS]
+    entries = [entry("k", format=format) for format in KERNEL_FORMATS]
     registry = write(tmp_path / "r.kdx", *entries)
     for payload, fields in entries:
         artifact = registry.find("k", 1, fields["format"])
@@ -66,7 +67,7 @@ targets = st.text("ab.-", min_size=1, max_size=4).filter(lambda text: text.strip
 
 
 @settings(max_examples=40)
-@given(st.sets(st.builds(Key, targets, st.integers(1, 11), st.sampled_from(FORMATS)), max_size=300), targets)
+@given(st.sets(st.builds(Key, targets, st.integers(1, 11), st.sampled_from(KERNEL_FORMATS)), max_size=300), targets)
 def test_a_registry_agrees_with_a_sorted_list(tmp_path_factory, keys, probe):
     registry = write(tmp_path_factory.mktemp("r") / "r.kdx", *(entry(*key) for key in keys))
     assert list(registry.keys()) == sorted(keys)

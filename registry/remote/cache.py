@@ -16,7 +16,8 @@ from typing import Any
 import msgpack
 
 from kerndex.formats.artifact import KernelCallArtifact
-from kerndex.formats.errors import ArgumentMismatch, Corrupt
+from kerndex.formats.errors import Corrupt
+from kerndex.formats.sizes import parse_size
 from kerndex.registry import layout
 from kerndex.registry.files import Draft, cache_folder, locked
 
@@ -118,14 +119,8 @@ class Cache:
 
 
 def _size_limit() -> int:
-    if not (text := os.environ.get("KERNDEX_CACHE_SIZE", "").strip()):
-        return DEFAULT_SIZE
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise ArgumentMismatch(f"KERNDEX_CACHE_SIZE is {text!r:.40}, but must be a size such as 2GiB") from None
+    text = os.environ.get("KERNDEX_CACHE_SIZE", "").strip()
+    return parse_size("KERNDEX_CACHE_SIZE", text) if text else DEFAULT_SIZE
 
 
 def _on_disk(size: int) -> int:

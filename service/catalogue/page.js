@@ -129,7 +129,10 @@ function describe({ versions, bounds, artifacts, withheld, snippets }) {
     return make("a", properties, `v${version}${index ? "" : " (latest)"}`);
   };
   const pairs = first.in_place?.map((pair) => pair.join(" and "));
-  const terms = Object.entries({ Arguments: first.args, Bounds: bounds, Where: first.where, "In place": pairs })
+  const given = (args) => Object.entries(args).map((pair) => pair.join(" = ")).join(", ");
+  const stages = first.stages?.map(({ kernel, args }) => `${kernel}(${given(args)})`);
+  const contract = { Arguments: first.args, Bounds: bounds, Where: first.where, "In place": pairs };
+  const terms = Object.entries({ ...contract, Scratch: first.scratch, Stages: stages })
     .filter(([, values]) => values?.length)
     .flatMap(([name, values]) => [make("dt", {}, name), make("dd", {}, values.join("\n"))]);
   return [

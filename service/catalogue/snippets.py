@@ -13,6 +13,7 @@ from kerndex.formats.arguments import BufferArg
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import Error
 from kerndex.formats.expressions import UNITS
+from kerndex.formats.keys import PIPELINE
 from kerndex.formats.sampling import candidates, shapes_for, solve
 from kerndex.formats.variant import Variant
 
@@ -24,7 +25,7 @@ _TOKEN = ' -H "Authorization: Bearer $KERNDEX_TOKEN"'
 
 def snippets(kernel: Sequence[KernelCallArtifact], url: str, has_token: bool) -> dict[str, str]:
     """By title."""
-    runnable = [each for each in kernel if each.format == "cpu_object"] or [
+    runnable = [each for each in kernel if each.format in ("cpu_object", PIPELINE)] or [
         e for e in kernel if e.format in CUDA_FORMATS
     ]
     first, curl = (runnable or kernel)[0], f"curl{_TOKEN * has_token}"
@@ -38,7 +39,7 @@ def snippets(kernel: Sequence[KernelCallArtifact], url: str, has_token: bool) ->
     if not runnable:
         found = f"kerndex.open({_quoted(url)}).get({_quoted(first.target)}, {first.version}, {_quoted(first.format)})"
         return {"Python": f"{reminder}import kerndex\n\npayload = {found}.payload", "curl: download": fetch}
-    backend, example = "cpu" if first.format == "cpu_object" else "cuda", _Example(first.variant)
+    backend, example = "cuda" if first.format in CUDA_FORMATS else "cpu", _Example(first.variant)
     name, (imports, arguments) = _quoted(first.key.name), example.in_python()
     caution = "# No sizes were found that meet the contract: edit these.\n" * (not example.fits)
     imports = reminder + caution + imports

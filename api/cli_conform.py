@@ -1,0 +1,70 @@
+"""The command that tests a registry's kernels on this machine."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import kerndex
+from kerndex import display
+from kerndex.cli_options import AsJson, Names, Prefixes, Source, Trusted
+from kerndex.formats.sizes import parse_size
+from kerndex.opening import spare_source
+from kerndex.registry.files import replacing
+
+if TYPE_CHECKING:
+    from kerndex.launch.conformance.gate import Result
+
+app = typer.Typer()
+
+
+@app.command()
+def conform(
+    source: Source,
+    kernels: Names = None,
+    backend: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")] = None,
+    prefixes: Prefixes = None,
+    size: Annotated[str, typer.Option(help="The most that a launch's buffers take.")] = "256MiB",
+    seed: Annotated[int, typer.Option(help="Another gives other data and sizes.")] = 0,
+    deadline: Annotated[float, typer.Option(help="Seconds for a launch.")] = 10,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel could not be checked.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the certificate here.")] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write failing inputs here, as .npz.")] = None,
+    check: Annotated[Path | None, typer.Option(metavar="FILE", help="Only tell if this certificate holds.")] = None,
+    trust: Trusted = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run every variant that this machine can against its reference. Exits with 1 if one fails."""
+    if check:
+        if backend or kernels or prefixes or output or strict:
+            raise kerndex.ArgumentMismatch("--check takes only SOURCE: the certificate says what was run, and where")
+        kerndex.check_certificate(check, source, trust=trust)
+        print(f"{check} holds for {source} on this machine")
+        return
+    if not backend:
+        raise kerndex.ArgumentMismatch("--backend is missing: cpu, cuda or cuda:N")
+    if output:
+        spare_source(source, output)
+        if not output.parent.is_dir():
+            raise kerndex.NotFound(f"there is no folder {output.parent}")
+    options: dict[str, Any] = {"kernels": kernels or (), "prefix": prefixes or (), "size": parse_size("--size", size)}
+    options |= {"seed": seed, "deadline": deadline, "strict": strict, "save": save, "trust": trust}
+    certificate = kerndex.conform(source, backend, **options, report=(lambda result: None) if as_json else _tell)
+    if output:
+        with replacing(output) as file:
+            file.write(f"{json.dumps(certificate, indent=1)}\n".encode())
+    counts = Counter(each["status"] for each in certificate["results"])
+    summary = ", ".join(f"{counts[status]:,} {status}" for status in ("passed", "failed", "unchecked", "reference"))
+    print(json.dumps(certificate) if as_json else f"on {certificate['device']['name']}: {summary}")
+    if not certificate["passed"]:
+        sys.exit(1)
+
+
+def _tell(result: "Result") -> None:
+    subject = " ".join(filter(None, result[:3]))
+    extent = f"{display.count(result.cases, 'case')}, up to {display.size(result.largest_bytes)}"
+    extent += f"; {result.left_out:,} left out" * bool(result.left_out)
+    print(display.printable(f"{result.status:<10} {subject}: {result.reason or extent}"), flush=True)

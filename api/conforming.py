@@ -1,0 +1,155 @@
+"""`kerndex conform`: the run over a registry, and the certificate that says what passed where."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kerndex.formats.devices import Device
+from kerndex.formats.errors import ArgumentMismatch, Conflict, Unavailable
+from kerndex.formats.keys import split_backend
+from kerndex.launch import machine
+from kerndex.launch.conformance.cases import Case
+from kerndex.launch.conformance.gate import Examination, Result
+from kerndex.launch.conformance.subjects import Subject, subject_of
+from kerndex.launch.conformance.worker import Worker
+from kerndex.opening import open_source, vetted
+from kerndex.registry.files import open_input
+from kerndex.registry.selection import Selection
+from kerndex.registry.vetting import Trust
+from kerndex.sharing import File, Words, listed
+
+VERSION = 1
+DEFAULT_SIZE = 256 << 20
+
+
+def conform(
+    source: File,
+    backend: str,
+    *,
+    kernels: Words = (),
+    prefix: Words = (),
+    size: int = DEFAULT_SIZE,
+    seed: int = 0,
+    deadline: float = 10.0,
+    strict: bool = False,
+    save: File | None = None,
+    token: str | None = None,
+    trust: Trust = None,
+    report: Callable[[Result], None] = lambda result: None,
+) -> dict[str, Any]:
+    """Run every variant that the backend's device can against its reference. Returns the certificate.
+
+    `size` is the most bytes of buffers in a launch, and `deadline` its seconds. `save` is a folder for failing inputs.
+    """
+    if not (size > 0 and 0 < deadline <= 86_400):
+        raise ArgumentMismatch("size and deadline must be above 0, and the deadline a day at most")
+    device = _device(backend)
+    asked = {"kernels": [*listed(kernels)], "prefix": [*listed(prefix)]}
+    subjects = _subjects(source, asked, device, token, trust)
+    judges = {
+        "{}.v{}".format(*named.kernel)
+        for each in subjects
+        if (named := each.kernel[0].variant.reference) and named.kernel
+    }
+    results = []
+    with closing(Worker(deadline)) as worker:
+        for subject in subjects:
+            name = subject.kernel[0].key.name
+            for result, case in _examine(subject, name in judges, backend, worker, size, seed, deadline):
+                if case and save is not None:
+                    _save(Path(save), subject, result, case)
+                results.append(result)
+                report(result)
+    statuses = {each.status for each in results}
+    return {
+        "kerndex_certificate": VERSION,
+        "passed": "failed" not in statuses and not (strict and "unchecked" in statuses),
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "backend": backend,
+        "device": _describe(device),
+        "settings": {**asked, "size": size, "seed": seed, "strict": strict},
+        "results": [each._asdict() for each in results],
+    }
+
+
+def check_certificate(
+    certificate: File | Mapping[str, Any], source: File, *, token: str | None = None, trust: Trust = None
+) -> None:
+    """Raise `conflict` unless a certificate has passed, and is for this device and these very kernels. Nothing runs."""
+    try:
+        if not isinstance(certificate, Mapping):
+            with open_input(certificate) as file:
+                certificate = dict(json.load(file))
+        if certificate["kerndex_certificate"] > VERSION:
+            raise Unavailable("the certificate needs a newer kerndex")
+        asked = {name: [*map(str, certificate["settings"][name])] for name in ("kernels", "prefix")}
+        then = {
+            (each["kernel"], each["format"], each["arch"]): dict(each["digests"]) for each in certificate["results"]
+        }
+        backend, named, has_passed = certificate["backend"], certificate["device"], certificate["passed"]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ArgumentMismatch(f"that is not a certificate as `kerndex conform` writes it: {error!r:.200}") from None
+    if has_passed is not True:
+        raise Conflict("the certificate is of a run that did not pass")
+    if named != (here := _describe(device := _device(backend))):
+        raise Conflict(f"the certificate is void: it is for {json.dumps(named)}, and this is {json.dumps(here)}")
+    now = {
+        (variant[0].key.name, variant[0].format, variant[0].arch): subject.digests(variant)
+        for subject in _subjects(source, asked, device, token, trust)
+        for variant in subject.variants
+    }
+    for place in (*now, *(place for place, digests in then.items() if digests)):
+        if (before := then.get(place, {})) != (after := now.get(place, {})):
+            part = next(label for label in {**before, **after} if before.get(label) != after.get(label))
+            change = "is new" if part not in before else "is gone" if part not in after else "has changed"
+            raise Conflict(f"the certificate is void: {part} {change}")
+
+
+def _examine(
+    subject: Subject, is_reference: bool, backend: str, worker: Worker, size: int, seed: int, deadline: float
+) -> Iterator[tuple[Result, Case | None]]:
+    name, variant = subject.kernel[0].key.name, (subject.variants or [subject.kernel])[0][0].variant
+    open_shapes = [n for n, arg in variant.contract.buffers.items() if arg.shape is None]
+    if not subject.variants:
+        yield from [(Result(name, None, None, "unchecked", subject.lack), None)] * (not is_reference)
+    elif unsized := [each for each in open_shapes if each not in variant.inputs or variant.inputs[each].shape is None]:
+        reason = f"the contract does not say how large {unsized[0]} is: give it a shape in `inputs`"
+        for each in subject.variants:
+            yield Result(name, each[0].format, each[0].arch, "unchecked", reason, digests=subject.digests(each)), None
+    else:
+        yield from Examination(subject, backend, worker, size, seed, deadline).results(is_reference)
+
+
+def _subjects(
+    source: File, asked: Mapping[str, list[str]], device: Device, token: str | None, trust: Trust
+) -> list[Subject]:
+    opened, cpu = vetted(open_source(source, token), trust, None), machine.cpu()
+    (selection := Selection(opened, asked["kernels"], asked["prefix"], ())).count()
+    return [subject_of(opened, kernel, device, cpu) for kernel in selection.kernels()]
+
+
+def _device(backend: str) -> Device:
+    kind, index = split_backend(backend)
+    found, problem = machine.devices(with_gpus=kind == "cuda")
+    if not (device := found.get(f"cuda:{index}" if kind == "cuda" else kind)):
+        raise Unavailable(f"{backend} cannot be used: {problem or f'there are {len(found) - 1} GPUs'}")
+    return device
+
+
+def _describe(device: Device) -> dict[str, Any]:
+    return {"name": device.name, "arch": device.arch, "driver": device.driver and str(device.driver)}
+
+
+def _save(folder: Path, subject: Subject, result: Result, case: Case) -> None:
+    import numpy as np
+
+    from kerndex import running
+    from kerndex.launch.conformance.data import arguments
+
+    folder.mkdir(parents=True, exist_ok=True)
+    given = arguments(subject.variants[0][0].variant, case)
+    arrays = {name: np.asarray(value) for name, value in given.items() if not isinstance(value, tuple)}
+    running.save(arrays, folder / f"{result.kernel[-150:]}.{result.format}.{result.arch}.npz")

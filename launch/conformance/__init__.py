@@ -1,0 +1,1 @@
+"""`kerndex conform`: runs every variant that a device can against its reference, in a worker process."""

@@ -1,0 +1,52 @@
+"""Checks what the kernels of one build say of each other: a pipeline's stages, and a kernel's reference."""
+
+from collections.abc import Collection, Iterator
+
+from kerndex.formats.errors import InvalidArtifact, about, suggest
+from kerndex.formats.keys import Name
+from kerndex.formats.linking import check_nesting, count_launches, link, probe_shapes
+from kerndex.formats.variant import Variant
+from kerndex.registry.planning import Step
+
+
+def related(steps: list[Step], declared: Collection[Name]) -> list[Step]:
+    """The steps, but for the pipelines that lost a stage when only some formats of all that is `declared` were kept."""
+    by_name = {step.variant.key[:2]: step for step in steps}
+    for step in by_name.values():
+        with about(step.recipe.label):
+            for role, (target, version) in _mentions(step.variant):
+                if (target, version) not in declared:
+                    known = (f"{each}.v{number}" for each, number in declared)
+                    hint = suggest(f"{target}.v{version}", known) if len(declared) < 2000 else "add it"
+                    raise InvalidArtifact(f"{role}: this build has no {target}.v{version}; {hint:.300}")
+    while lost := [name for name, step in by_name.items() if not {*step.variant.needs} <= by_name.keys()]:
+        by_name = {name: step for name, step in by_name.items() if name not in lost}
+
+    counts: dict[Name, int] = {}
+
+    def measure(name: Name, within: tuple[Name, ...]) -> None:
+        if stages := by_name[name].variant.stages:
+            for each in stages.kernels:
+                check_nesting(each, (*within, name))
+                measure(each, (*within, name))
+            counts[name] = count_launches(stages, counts)
+
+    contracts = {name: step.variant.contract for name, step in by_name.items()}
+    for name, step in by_name.items():
+        variant = step.variant
+        with about(step.recipe.label):
+            if variant.stages:
+                measure(name, ())
+                probe_shapes(variant.contract, variant.stages, link(variant.contract, variant.stages, contracts))
+            judge = variant.reference and variant.reference.kernel
+            if judge and judge in contracts and contracts[judge].args != variant.contract.args:
+                theirs = ", ".join(map(str, contracts[judge].args))
+                raise InvalidArtifact(f"reference: {judge[0]}.v{judge[1]} must have the same args, but has {theirs}")
+    return [step for step in steps if step.variant.key[:2] in by_name]
+
+
+def _mentions(variant: Variant) -> Iterator[tuple[str, Name]]:
+    for stage in variant.stages.listed if variant.stages else ():
+        yield f"stage {stage.number}", (stage.target, stage.version)
+    if variant.reference and variant.reference.kernel:
+        yield "reference", variant.reference.kernel
