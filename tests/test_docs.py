@@ -93,3 +93,13 @@ def test_the_building_page(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton-cache"))
     assert_prints("".join(blocks("docs/building.md", "python")), tmp_path)
+
+
+def test_the_pages_on_pipelines_conformance_and_the_library(tmp_path):
+    (tmp_path / "mine.toml").write_text(blocks("docs/pipelines.md", "toml")[0])
+    commands = "kerndex build examples/kernels.toml --format cpu_object -o demo.kdx\n"
+    commands += "".join(blocks(f"docs/{name}.md", "sh")[0] for name in ("pipelines", "conformance", "library"))
+    with running(commands, tmp_path) as (output, _):
+        for line in ("y = [[-15.]]", "0 failed, 0 unchecked", "certificate.json holds", "y = [[0.5 0.5]]"):
+            assert line in output
+    assert_prints(blocks("docs/pipelines.md", "python")[0], tmp_path)

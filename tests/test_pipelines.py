@@ -174,6 +174,19 @@ def test_scratch_is_shared_once_dead_and_goes_back_to_the_pool(registry, backend
     assert (y.numpy() == -1).all()
 
 
+def test_stages_that_take_a_scalar_by_reference_or_run_in_clusters(session, backend, registry):
+    stages = [{"kernel": "test.by_reference.v1", "args": {"y": "t", "a": "a"}}, scale("t", "y")]
+    pipeline = session.pipeline(args=["y: out f32[2]", "a: f32"], scratch=["t: f32[2]"], stages=stages)
+    y = session.zeros(2, "f32")
+    for a in (1, 1, 1, 3):
+        assert_array_equal(pipeline(y, a).numpy(), 2 * session.kernel("test.by_reference")(n=2, a=a))
+    if "clusters" in registry.on(backend).device.features:
+        alone = session.kernel("test.cluster_size")
+        stage = {"kernel": alone.name, "args": {arg.name: arg.name for arg in alone.contract.args}}
+        pipeline = session.pipeline(args=[*map(str, alone.contract.args)], stages=[stage])
+        assert [pipeline(n=4)[0] for _ in range(4)] == [2] * 4
+
+
 def test_eight_threads_share_a_pipeline(session):
     pipeline = session.pipeline(args=VECTORS, scratch=["t: f32[n]"], stages=[scale("x", "t"), scale("t", "y")])
 
