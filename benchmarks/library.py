@@ -1,6 +1,7 @@
 """Each op of the standard library beside PyTorch, on the same device and the same large tensors."""
 
 import os
+import time
 from functools import partial
 
 import torch
@@ -42,8 +43,13 @@ def compare(label, kernel, arguments, peer, is_memory_bound):
 
         return calls
 
-    times = race({"ours": side(ours), "theirs": side(theirs)}, 10 if DEVICE == "cuda" else 2, rounds=9)
+    times = race({"ours": side(ours), "theirs": side(theirs)}, 10 if DEVICE == "cuda" else 4, 9, after=rest)
     return Row(label, times["ours"], "PyTorch", times["theirs"], at_most=1.0 if is_memory_bound else None)
+
+
+def rest():
+    """PyTorch's threads spin for a while after a call, on the cores that the other side is about to need."""
+    time.sleep(0.03 * (DEVICE == "cpu"))
 
 
 def normal(*shape):

@@ -7,6 +7,8 @@
 #define TILED_ENTRY(name, ...) extern "C" __global__ void __launch_bounds__(256, 2) std_##name(__VA_ARGS__)
 #define HERE Grid{}
 
+SHARED float pick(bool condition, float yes, float no) { return condition ? yes : no; }
+
 namespace fn {
 SHARED float exp(float x) { return expf(x); }
 SHARED float log(float x) { return logf(x); }

@@ -1,5 +1,5 @@
-// The elementwise maths, for CPU and CUDA alike. The includer defines SHARED, and exp, log, erf, tanh and pow in `fn`.
-// Every choice is a selection between two values, which a compiler can vectorise.
+// The elementwise maths, for CPU and CUDA alike. The includer defines SHARED, pick(condition, yes, no), and exp, log,
+// erf, tanh and pow in `fn`. Every choice is a selection between two values, which a compiler can vectorise.
 #pragma once
 
 namespace op {
@@ -20,8 +20,8 @@ SHARED float ceil(float x) { return ceilf(x); }
 SHARED float round(float x) { return rintf(x); }
 
 // Unlike fmaxf and fminf, these give NaN if either is.
-SHARED float larger(float a, float b) { return (a > b) | (a != a) ? a : b; }
-SHARED float smaller(float a, float b) { return (a < b) | (a != a) ? a : b; }
+SHARED float larger(float a, float b) { return pick((a > b) | (a != a), a, b); }
+SHARED float smaller(float a, float b) { return pick((a < b) | (a != a), a, b); }
 
 SHARED float clip(float x, float low, float high) { return smaller(larger(x, low), high); }
 SHARED float relu(float x) { return x < 0 ? 0 : x; }

@@ -74,4 +74,21 @@ struct Convolution : Product {
     return row < down.size && column < across.size ? x[l.channel + size_t(row) * across.size + column] : 0;
   }
   SHARED void put(size_t i, size_t j, float sum) const { y[i * n + j] = sum + (bias ? bias[i] : 0); }
+
+  // One element alone, for groups with too few filters to fill a tile.
+  SHARED void put_alone(size_t i, uint32_t j) const {
+    const float *weight = a + i * k, *end = weight + k;
+    Column at = column(j);
+    float sum = 0;
+    for (size_t channel = 0; weight < end; channel += size_t(down.size) * across.size)
+      for (uint32_t r = 0; r < down.kernel; r++)
+        for (uint32_t s = 0; s < across.kernel; s++)
+          sum += *weight++ * b({channel, int(r * down.dilation), int(s * across.dilation)}, at);
+    put(i, j, sum);
+  }
 };
+
+template <class P>
+constexpr bool is_convolution = false;
+template <>
+constexpr bool is_convolution<Convolution> = true;

@@ -9,6 +9,7 @@ using Grid = const kdx_grid*;
 
 constexpr size_t CHUNK = 16384;  // Elements in a block. The manifest's grids say the same.
 constexpr size_t LINE = 16;      // Floats in a cache line.
+constexpr size_t AHEAD = 1024;   // Floats between what is read and what is asked for.
 constexpr size_t LANES = 64;     // Sums kept apart, enough to hide an addition's latency.
 // An output of this many floats would push itself out of the cache, so it is written past it, which spares a read.
 constexpr size_t STREAM_FROM = 1 << 22;
@@ -23,15 +24,21 @@ SHARED void each_block(Grid g, F f) {
 #endif
 }
 
+// Asks for the lines that a loop will come to, across the page boundaries at which the processor stops guessing.
+SHARED void look_ahead(const float* x, size_t count) {
+  for (size_t i = 0; i < count; i += LINE) __builtin_prefetch(x + AHEAD + i);
+}
+
 // y[i] = f(i), where f may read y[i] but no other element of y.
-template <class F>
-SHARED void write(float* y, size_t count, bool streams, F f) {
+template <class F, class... Inputs>
+SHARED void write(float* y, size_t count, bool streams, F f, Inputs... from_memory) {
   size_t i = 0;
 #ifdef __SSE2__
   if (streams && count >= 8 * LINE) {
     for (; uintptr_t(y + i) % (4 * LINE); i++) y[i] = f(i);
     for (; i + LINE <= count; i += LINE) {
       alignas(64) float line[LINE];
+      (look_ahead(from_memory + i, LINE), ...);
 #pragma omp simd
       for (size_t j = 0; j < LINE; j++) line[j] = f(i + j);
 #if defined(__AVX512F__)
@@ -53,7 +60,7 @@ SHARED void pointwise(Grid g, float* y, size_t n, F f, Inputs... x) {
   bool streams = n >= STREAM_FROM && ((x != y) && ...);
   each_block(g, [&](size_t block) {
     size_t first = least(block * CHUNK, n);
-    write(y + first, least(CHUNK, n - first), streams, [=](size_t i) { return f(x[first + i]...); });
+    write(y + first, least(CHUNK, n - first), streams, [=](size_t i) { return f(x[first + i]...); }, (x + first)...);
   });
 }
 
@@ -64,27 +71,34 @@ SHARED void gather(Grid g, float* y, size_t rows, Source source) {
     size_t at = block * CHUNK, end = least(at + CHUNK, n), row = at / source.width, column = at % source.width;
     while (at < end) {
       size_t count = least(source.run(column), end - at);
-      if (const float* x = source.at(row, column))
-        write(y + at, count, n >= STREAM_FROM, [=](size_t i) { return x[i]; });
+      const float* x = source.at(row, column);
+      if ((column += count) == source.width) row++, column = 0;
+      // What follows a short run lies elsewhere.
+      const float* next = count <= AHEAD && row < rows ? source.at(row, column) : nullptr;
+      if (x)
+        write(y + at, count, n >= STREAM_FROM, [=](size_t i) { return x[i]; }, next ? next - AHEAD : x);
       else
         write(y + at, count, false, [](size_t) { return 0.0f; });
       at += count;
-      if ((column += count) == source.width) row++, column = 0;
     }
   });
 }
 
 // Folds f(i) over [0, n). It does so in two levels, so that a long sum's small terms are not lost against its total.
-template <class Fold, class F>
-SHARED float fold(size_t n, F f) {
+template <class Fold, class F, class... Inputs>
+SHARED float fold(size_t n, F f, Inputs... from_memory) {
   float total = Fold::start();
   for (size_t first = 0; first < n; first += LANES * LANES) {
     size_t end = least(first + LANES * LANES, n), i = first;
     float lanes[LANES];
     for (size_t j = 0; j < LANES; j++) lanes[j] = Fold::start();
-    for (; i + LANES <= end; i += LANES)
+    for (; i + LANES <= end; i += LANES) {
+      (look_ahead(from_memory + i, LANES), ...);
+#pragma GCC unroll 8
+      for (size_t line = 0; line < LANES; line += LINE)
 #pragma omp simd
-      for (size_t j = 0; j < LANES; j++) lanes[j] = Fold::with(lanes[j], f(i + j));
+        for (size_t j = line; j < line + LINE; j++) lanes[j] = Fold::with(lanes[j], f(i + j));
+    }
 #pragma omp simd
     for (size_t j = 0; j < end - i; j++) lanes[j] = Fold::with(lanes[j], f(i + j));
 #pragma GCC unroll 8
@@ -98,18 +112,23 @@ SHARED float fold(size_t n, F f) {
 
 struct Row {
   const float* x;
-  float* y;
+  float *y, *spare;
   uint32_t n;
   bool streams;
+  // Where to look ahead from: the next row, if this one is short enough to stay in the cache.
+  const float* coming;
 
   template <class Fold, class F>
   SHARED float reduce(Fold, F f) const {
-    return fold<Fold>(n, [&, x = x](size_t i) { return f(x[i]); });
+    return fold<Fold>(n, [&, x = x](size_t i) { return f(x[i]); }, coming);
   }
   template <class F>
   SHARED void update(F f) {
-    write(y, n, false, [&, x = x](size_t i) { return f(x[i]); });
-    x = y;
+    for (size_t first = 0; first < n; first += 8 * LINE) {
+      look_ahead(coming + first, 8 * LINE);
+      write(spare + first, least(8 * LINE, n - first), false, [&, x = x + first](size_t i) { return f(x[i]); });
+    }
+    x = spare;
   }
   template <class F>
   SHARED void finish(F f) const {
@@ -120,7 +139,11 @@ struct Row {
 template <class F>
 SHARED void each_row(Grid g, const float* x, float* y, uint32_t n, F f) {
   bool streams = size_t(g->grid[0]) * n >= STREAM_FROM;
-  each_block(g, [&](size_t row) { f(Row{x + row * n, y + row * n, n, streams}); });
+  alignas(64) float spare[CHUNK];
+  each_block(g, [&](size_t row) {
+    const float* from = x + row * n;
+    f(Row{from, y + row * n, n <= CHUNK ? spare : y + row * n, n, streams, n <= CHUNK ? from + n - AHEAD : from});
+  });
 }
 
 // A block folds one part of one outer index, for up to COLUMNS inner ones.
@@ -134,7 +157,7 @@ SHARED void reduce(Grid g, const float* x, float* y, uint32_t n, uint32_t inner,
     const float* from = x + line / parts * n * inner + left;
     float* to = y + line * inner + left;
     if (inner == 1) {
-      *to = fold<Fold>(end - first, [=](size_t i) { return from[first + i]; }) / divisor;
+      *to = fold<Fold>(end - first, [=](size_t i) { return from[first + i]; }, from + first) / divisor;
       return;
     }
     write(to, width, false, [](size_t) { return Fold::start(); });

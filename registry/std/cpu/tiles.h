@@ -41,7 +41,7 @@ SHARED void multiply_tile(const P p, size_t top, size_t left) {
     if constexpr (P::b_runs_along_k) {
       for (size_t j = 0; j < width; j++)
         for (size_t l = 0; l < depth; l++) panel[l][j] = p.b(start + l, left + j);
-    } else if constexpr (__is_same(P, Gemm)) {
+    } else if constexpr (!is_convolution<P>) {
       for (size_t l = 0; l < depth; l++) write(panel[l], width, false, [&](size_t j) { return p.b(start + l, left + j); });
     } else {
       for (size_t l = 0; l < depth; l++)

@@ -13,6 +13,12 @@ SHARED float4 four_of_row(const float* row, uint32_t l, uint32_t k) {
 // Both panels have k as their first axis, so that a thread reads its part of each as two fours.
 template <class P>
 SHARED void multiply_tile(const P p, uint32_t top, uint32_t left) {
+  if constexpr (is_convolution<P>)
+    if (p.m <= 8) {
+      uint32_t j = left + threadIdx.x % TILE;
+      for (uint32_t i = threadIdx.x / TILE; i < p.m && j < p.n; i += THREADS / TILE) p.put_alone(i, j);
+      return;
+    }
   __shared__ __align__(16) float panels[2][2][TILE_K][PADDED];
   // What a thread fetches: four along k of one row; of a b that runs the other way, four of one column.
   unsigned row = threadIdx.x / 2, along = threadIdx.x % 2 * 4;
