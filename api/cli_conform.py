@@ -41,8 +41,9 @@ def conform(
     if check:
         if backend or kernels or prefixes or output or strict:
             raise kerndex.ArgumentMismatch("--check takes only SOURCE: the certificate says what was run, and where")
-        kerndex.check_certificate(check, source, trust=trust)
-        print(f"{check} holds for {source} on this machine")
+        held = kerndex.check_certificate(check, source, trust=trust)
+        scope = ", ".join([*held["settings"]["kernels"], *(f"{each}*" for each in held["settings"]["prefix"])]) or "all"
+        print(display.printable(f"{check} holds for {scope} of {source}, {_summary(held)}"))
         return
     if not backend:
         raise kerndex.ArgumentMismatch("--backend is missing: cpu, cuda or cuda:N")
@@ -56,11 +57,15 @@ def conform(
     if output:
         with replacing(output) as file:
             file.write(f"{json.dumps(certificate, indent=1)}\n".encode())
-    counts = Counter(each["status"] for each in certificate["results"])
-    summary = ", ".join(f"{counts[status]:,} {status}" for status in ("passed", "failed", "unchecked", "reference"))
-    print(json.dumps(certificate) if as_json else f"on {certificate['device']['name']}: {summary}")
+    print(json.dumps(certificate) if as_json else display.printable(_summary(certificate)))
     if not certificate["passed"]:
         sys.exit(1)
+
+
+def _summary(certificate: dict[str, Any]) -> str:
+    counts = Counter(each.get("status") for each in certificate["results"])
+    told = ", ".join(f"{counts[status]:,} {status}" for status in ("passed", "failed", "unchecked", "reference"))
+    return f"on {certificate['device']['name']}: {told}"
 
 
 def _tell(result: "Result") -> None:

@@ -1,15 +1,16 @@
 """`kerndex conform`: the run over a registry, and the certificate that says what passed where."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.devices import Device
-from kerndex.formats.errors import ArgumentMismatch, Conflict, Unavailable
-from kerndex.formats.keys import split_backend
+from kerndex.formats.errors import ArgumentMismatch, Conflict, NotFound, Unavailable
+from kerndex.formats.keys import Name, split_backend
 from kerndex.launch import machine
 from kerndex.launch.conformance.cases import Case
 from kerndex.launch.conformance.gate import Examination, Result
@@ -49,16 +50,13 @@ def conform(
     device = _device(backend)
     asked = {"kernels": [*listed(kernels)], "prefix": [*listed(prefix)]}
     subjects = _subjects(source, asked, device, token, trust)
-    judges = {
-        "{}.v{}".format(*named.kernel)
-        for each in subjects
-        if (named := each.kernel[0].variant.reference) and named.kernel
-    }
+    judges = _judged(each.kernel for each in subjects)
     results = []
     with closing(Worker(deadline)) as worker:
         for subject in subjects:
-            name = subject.kernel[0].key.name
-            for result, case in _examine(subject, name in judges, backend, worker, size, seed, deadline):
+            for result, case in _examine(
+                subject, subject.kernel[0].key[:2] in judges, backend, worker, size, seed, deadline
+            ):
                 if case and save is not None:
                     _save(Path(save), subject, result, case)
                 results.append(result)
@@ -77,8 +75,8 @@ def conform(
 
 def check_certificate(
     certificate: File | Mapping[str, Any], source: File, *, token: str | None = None, trust: Trust = None
-) -> None:
-    """Raise `conflict` unless a certificate has passed, and is for this device and these very kernels. Nothing runs."""
+) -> dict[str, Any]:
+    """Returns a certificate if it has passed, and is for this device and these very kernels. Else: `conflict`."""
     try:
         if not isinstance(certificate, Mapping):
             with open_input(certificate) as file:
@@ -91,14 +89,20 @@ def check_certificate(
         }
         backend, named, has_passed = certificate["backend"], certificate["device"], certificate["passed"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ArgumentMismatch(f"that is not a certificate as `kerndex conform` writes it: {error!r:.200}") from None
+        cause = f"it has no {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
+        raise ArgumentMismatch(f"that is not a certificate as `kerndex conform` writes it: {cause}") from None
     if has_passed is not True:
         raise Conflict("the certificate is of a run that did not pass")
     if named != (here := _describe(device := _device(backend))):
         raise Conflict(f"the certificate is void: it is for {json.dumps(named)}, and this is {json.dumps(here)}")
+    open_source(source, token)  # That the source is missing says nothing of the certificate.
+    try:
+        subjects = _subjects(source, asked, device, token, trust)
+    except NotFound as error:
+        raise Conflict(f"the certificate is void: {error}") from None
     now = {
         (variant[0].key.name, variant[0].format, variant[0].arch): subject.digests(variant)
-        for subject in _subjects(source, asked, device, token, trust)
+        for subject in subjects
         for variant in subject.variants
     }
     for place in (*now, *(place for place, digests in then.items() if digests)):
@@ -106,6 +110,7 @@ def check_certificate(
             part = next(label for label in {**before, **after} if before.get(label) != after.get(label))
             change = "is new" if part not in before else "is gone" if part not in after else "has changed"
             raise Conflict(f"the certificate is void: {part} {change}")
+    return dict(certificate)
 
 
 def _examine(
@@ -128,7 +133,27 @@ def _subjects(
 ) -> list[Subject]:
     opened, cpu = vetted(open_source(source, token), trust, None), machine.cpu()
     (selection := Selection(opened, asked["kernels"], asked["prefix"], ())).count()
-    return [subject_of(opened, kernel, device, cpu) for kernel in selection.kernels()]
+    judged = _judged(kernels := [*selection.kernels()])
+
+    def narrowed(artifact: KernelCallArtifact) -> KernelCallArtifact:
+        """A reference is tried on the inputs of a kernel that it judges, unless it has its own."""
+        other = judged.get(artifact.key[:2])
+        if (
+            not other
+            or "inputs" in artifact.record
+            or "inputs" not in other.record
+            or other.record["args"] != artifact.record["args"]
+        ):
+            return artifact
+        return FetchedArtifact({**artifact.record, "inputs": other.record["inputs"]}, lambda _: artifact.payload)
+
+    return [subject_of(opened, [*map(narrowed, kernel)], device, cpu) for kernel in kernels]
+
+
+def _judged(kernels: Iterable[list[KernelCallArtifact]]) -> dict[Name, KernelCallArtifact]:
+    """For each kernel that is another's reference, one of those others."""
+    named = ((first.variant.reference, first) for first, *_ in kernels)
+    return {each.kernel: first for each, first in named if each and each.kernel and each.kernel != first.key[:2]}
 
 
 def _device(backend: str) -> Device:

@@ -35,7 +35,11 @@ def load(model=MODEL):
     from tokenizers import Tokenizer
 
     files = ["config.json", "model.safetensors", "tokenizer.json"]
-    folder = Path(model) if Path(model).is_dir() else Path(snapshot_download(model, allow_patterns=files))
+    folder = (
+        Path(model)
+        if Path(model).is_dir() or model.startswith(("/", "."))
+        else Path(snapshot_download(model, allow_patterns=files))
+    )
     config = json.loads((folder / files[0]).read_bytes())
     is_plain = not any(config.get(name) for name in ("rope_scaling", "attention_bias", "mlp_bias"))
     if config.get("model_type") != "llama" or not config.get("tie_word_embeddings") or not is_plain:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby, repeat
+from itertools import groupby, repeat, zip_longest
 from typing import Any, Literal, NamedTuple
 
 from kerndex.formats.artifact import KernelCallArtifact
@@ -86,6 +86,9 @@ def _spell(name: str, old: Any, new: Any) -> str:
         return f"signed by {before} -> {after}"
     if name == "sha256":
         return f"sha256 {old!s:.12} -> {new!s:.12}"
+    if name == "stages" and type(old) is type(new) is list:
+        number, (old, new) = next((i, pair) for i, pair in enumerate(zip_longest(old, new), 1) if pair[0] != pair[1])
+        name = f"stage {number}"
     if name == "args" and type(old) is type(new) is list and len(old) == len(new):
         pairs = [pair for pair in zip(old, new, strict=True) if pair[0] != pair[1]]
         old, new = [pair[0] for pair in pairs], [pair[1] for pair in pairs]

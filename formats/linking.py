@@ -38,11 +38,12 @@ def link(contract: Contract, stages: Stages, contracts: Mapping[Name, Contract])
             raise InvalidArtifact(f"{stage[0]} reads {never[0]}, which nothing writes")
     updated = {name for name, arg in contract.buffers.items() if arg.access == "inout"}
     updated.update(*({*_buffers(stage, written=True)} & {*_buffers(stage, written=False)} for stage in linked))
-    if not any(count > 1 or name in updated for name, count in writes.items()):
+    if not (rewritten := [name for name, count in writes.items() if count > 1 or name in updated]):
         linked = _by_dependency(linked)
     for stage in linked:
         if early := [name for name in _buffers(stage, written=False) if name not in filled]:
-            raise InvalidArtifact(f"{stage[0]} reads {early[0]} before anything has written it")
+            why = f"; the stages run as listed, since {rewritten[0]} is rewritten" if rewritten else ""
+            raise InvalidArtifact(f"{stage[0]} reads {early[0]} before anything has written it{why}")
         filled.update(_buffers(stage, written=True))
     return linked
 

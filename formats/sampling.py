@@ -1,6 +1,7 @@
 """Finds values for a contract's dimensions that meet its bounds and conditions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from kerndex.formats.arguments import Bounds
 from kerndex.formats.contract import Contract, Shape
@@ -8,6 +9,7 @@ from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.expressions import Expression
 
 _STEPS = 5000
+_REACH = 4096
 
 
 def candidates(contract: Contract, name: str, wanted: Iterable[int]) -> list[int]:
@@ -15,7 +17,16 @@ def candidates(contract: Contract, name: str, wanted: Iterable[int]) -> list[int
     bounds = contract.bounds.get(name, Bounds())
     sides = (side for each in contract.where if name in each.names for side in (each.left, each.right))
     hinted = [near for side in sides for n in side.constants if n > 0 for near in (n, n + 1, 2 * n, n - 1)]
-    return [*dict.fromkeys(_within(bounds, value) for value in (*wanted, *hinted))]
+    own = [each for each in contract.where if each.names == {name} and "%" in str(each)]
+
+    def meets(value: int) -> bool:
+        with suppress(ArgumentMismatch):
+            return all(each.holds({name: value}) for each in own)
+        return False
+
+    # A condition on a remainder leaves only some values, so go on to the next of those.
+    values, step = dict.fromkeys(_within(bounds, value) for value in (*wanted, *hinted)), bounds.multiple_of or 1
+    return [*dict.fromkeys(next(filter(meets, range(n, n + _REACH * step, step)), n) for n in values)]
 
 
 def solve(
@@ -34,7 +45,10 @@ def solve(
     steps = iter(range(_STEPS))
 
     def extend(values: dict[str, int]) -> Iterator[dict[str, int]]:
-        name = names[len(values)]
+        ready = (
+            name for name, other in equations if name in choices and name not in values and other.names <= values.keys()
+        )
+        name = next(ready, None) or next(name for name in names if name not in values)
         forced = [other for solved, other in equations if solved == name and other.names <= values.keys()]
         options: Sequence[int | Expression] = forced[:1] or choices[name]
         for choice, _ in zip(options, steps, strict=False):

@@ -16,6 +16,7 @@ MAX_STAGES = 4096
 """Also when the pipelines among them are spelled out."""
 
 _VIEW = re.compile(rf"({NAME}) ?(?:\[([^\[\]]*)\])? ?(?:\bas ?\[([^\[\]]*)\])?")
+_QUOTED = re.compile(r"true|false|-?[0-9]{0,30}\.[0-9]{1,30}")
 _SCRATCH = re.compile(r"\s*\w+\s*:\s*\w+\s*\[.*\]\s*", re.DOTALL)
 
 
@@ -120,12 +121,19 @@ class Stages:
             (target, version), args = parse_versioned(field(stage, "kernel", str)), {}
             for name, value in field(stage, "args", dict, {}).items():
                 with about(f"{expect(name, str):.80}"):
-                    args[name] = self._parse_given(value)
+                    if value is not None:
+                        args[name] = self._parse_given(value.item() if getattr(value, "ndim", None) == 0 else value)
         return Stage(number, target, version, args)
 
     def _parse_given(self, value: Any) -> Given:
         if isinstance(value, bool | float):
             return value
+        if not isinstance(value, int | str):
+            raise InvalidArtifact(
+                f"a {type(value).__name__} cannot be part of a stage: declare it in args, and name it here"
+            )
+        if isinstance(value, str) and value not in self._contract.scalars and _QUOTED.fullmatch(value):
+            raise InvalidArtifact(f"write {value} without quotes")
         text, contract = " ".join(value.split()) if isinstance(value, str) else value, self._contract
         if isinstance(text, str) and text in contract.scalars:
             return contract.scalars[text]

@@ -53,7 +53,8 @@ class Schedule:
         self._first_scratch, self._scratch_sizes = len(contract.args), list[int]()
         self._steps: list[_Step] = []
         self._planned: dict[Hashable, tuple[Call, LocalPlan | None]] = {}
-        self._touched: set[int] = set()
+        self._unwritten = {slot.position: slot.size for slot in call.slots if slot.arg.access == "out"}
+        """The sizes of the outputs and scratch that no step has met yet, by root."""
         named: dict[str, Any] = {arg.name: _Passed(position, arg.dtype) for position, arg in enumerate(contract.args)}
         named |= dict.fromkeys(contract.buffers)
         named |= {slot.arg.name: _Place(slot.position, 0, slot.arg.dtype, slot.layout.shape) for slot in call.slots}
@@ -90,6 +91,7 @@ class Schedule:
             root = self._first_scratch + len(self._scratch_sizes)
             named[name] = _Place(root, 0, pipeline.stages.scratch[name].dtype, shape)
             self._scratch_sizes.append(named[name].size)
+            self._unwritten[root] = named[name].size
         for stage, executor in pipeline.order:
             with about(stage):
                 contract = executor.variant.contract
@@ -117,12 +119,10 @@ class Schedule:
         self._unroll(pipeline, named, call.integers)
 
     def _add(self, step: _Step) -> None:
-        for place in _scratch_of(step, self._first_scratch):
-            # What a stage leaves unwritten of a buffer that it writes only a part of must not be another's leavings.
-            whole = self._scratch_sizes[place.root - self._first_scratch]
-            if place.root not in self._touched and place.size < whole:
+        for place in (each for each in step.given if type(each) is _Place):
+            # What no stage writes of a buffer that is written in parts must not be whatever was there before.
+            if place.size < (whole := self._unwritten.pop(place.root, 0)):
                 self._steps.append(_Step(None, [_Place(place.root, 0, place.dtype, (whole // place.dtype.size,))]))
-            self._touched.add(place.root)
         self._steps.append(step)
 
     def _check(self, executor: LocalExecutor, given: list[Any]) -> tuple[Call, LocalPlan | None]:

@@ -96,6 +96,8 @@ def _recipes(given: list[Any], manifests: list[Path], formats: set[str]) -> tupl
     ]
     recipes = [recipe for recipe in every if not formats or recipe.format in (*formats, PIPELINE)]
     if not recipes or (formats and all(recipe.format == PIPELINE for recipe in recipes)):
+        if formats == {PIPELINE}:
+            raise ArgumentMismatch("a pipeline is built whenever its stages are: name their format")
         subject = "".join(f"{path}: " for path in manifests)
         raise InvalidArtifact(f"{subject}there is no build{' of ' * bool(formats)}{' or '.join(sorted(formats))}")
     return recipes, {(recipe.fields["target"], recipe.fields["version"]) for recipe in every}

@@ -14,6 +14,7 @@ from kerndex.formats.errors import InvalidArtifact, about, suggest
 from kerndex.formats.keys import FORMATS, PIPELINE, Key
 from kerndex.formats.params import MAX_NESTING
 from kerndex.registry.files import open_input
+from kerndex.registry.layout import MAGIC
 from kerndex.registry.toolchain import HOST_LEVELS
 
 Axes = Annotated[list[Any], BeforeValidator(lambda axes: [axes] if isinstance(axes, int | str) else axes)]
@@ -120,8 +121,10 @@ class Recipe(NamedTuple):
 
 def read_manifest(path: Path) -> list[Recipe]:
     with open_input(path) as file, about(path):
+        if (content := file.read(len(MAGIC))) == MAGIC:
+            raise InvalidArtifact("it is a registry, and a build takes manifests")
         try:
-            document = tomllib.loads(file.read().decode("utf-8-sig"))
+            document = tomllib.loads((content + file.read()).decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
             raise InvalidArtifact(f"it is not TOML in UTF-8: {error}") from None
         return _unfold(_validate(document), path.parent, f"{path}: ")

@@ -18,6 +18,8 @@ def related(steps: list[Step], declared: Collection[Name]) -> list[Step]:
                 if (target, version) not in declared:
                     known = (f"{each}.v{number}" for each, number in declared)
                     hint = suggest(f"{target}.v{version}", known) if len(declared) < 2000 else "add it"
+                    if target.startswith("std.") and ("std.add", 1) not in declared:
+                        hint = "to add the standard library, build `std` with it, as in `kerndex build std mine.toml`"
                     raise InvalidArtifact(f"{role}: this build has no {target}.v{version}; {hint:.300}")
     while lost := [name for name, step in by_name.items() if not {*step.variant.needs} <= by_name.keys()]:
         by_name = {name: step for name, step in by_name.items() if name not in lost}
@@ -39,6 +41,9 @@ def related(steps: list[Step], declared: Collection[Name]) -> list[Step]:
                 measure(name, ())
                 probe_shapes(variant.contract, variant.stages, link(variant.contract, variant.stages, contracts))
             judge = variant.reference and variant.reference.kernel
+            judges_judge = judge and judge in by_name and judge != name and by_name[judge].variant.reference
+            if judges_judge and judges_judge.kernel == name:
+                raise InvalidArtifact("reference: the two kernels would only judge each other")
             if judge and judge in contracts and contracts[judge].args != variant.contract.args:
                 theirs = ", ".join(map(str, contracts[judge].args))
                 raise InvalidArtifact(f"reference: {judge[0]}.v{judge[1]} must have the same args, but has {theirs}")

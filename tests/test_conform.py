@@ -13,7 +13,7 @@ from kerndex.launch.arrays import numpy_dtype
 from kerndex.launch.conformance.cases import Cases
 from kerndex.launch.conformance.data import arguments
 from kerndex.launch.conformance.judging import mismatch
-from kerndex.registry.toolchain import find_nvcc
+from kerndex.registry.toolchain import HOST_FAMILY, find_nvcc
 
 RIGHT = "if (i < n) { y[i] = 2 * x[i]; z[i] = k[i] ^ 5; }"
 BUGS = {
@@ -27,6 +27,9 @@ BUGS = {
     "past": (f"{RIGHT} if (i == n) y[i] = 0;", "out_of_bounds", 1),
     "before": (f"{RIGHT} if (i == 70 && i < n) z[-1] = 0;", "out_of_bounds", 71),
     "tail": (f"if (n % 192 != 1 || n < 192 || i + 1 < n) {RIGHT}", "unwritten", 193),
+    "remainder": (f"if (n < 5000 || i < n / 8 * 8) {RIGHT}", "unwritten", None),
+    "both_past": (f"{RIGHT} if (i == n) z[i] = k[i];", "out_of_bounds", 1),
+    "stale": (f"float old = i < n ? y[i] : 0; {RIGHT} if (i < n) y[i] += 0 * old;", "mismatch", 1),
     "scribble": (f"{RIGHT} if (i == 5 && i < n) ((int*)k)[i] ^= 1;", "input_changed", 6),
     "crash": (f"{RIGHT} if (n > 2 && i == 0) *(volatile float*)8 = 1;", "crashed", 3),
     "hang": (f"{RIGHT} while (*(volatile unsigned*)k == *(volatile unsigned*)k) {{}}", "deadline", 1),
@@ -84,6 +87,14 @@ def test_a_planted_bug_is_caught_at_its_smallest_size(planted, backend, name):
         assert (result["cases"] > 40, result["largest_bytes"] > 3 << 20, result["left_out"]) == (True, True, 0)
 
 
+@pytest.mark.skipif(HOST_FAMILY != "x86-64", reason="it sets a register of x86")
+def test_a_kernel_that_leaves_another_float_mode_fails_and_spoils_no_other(tmp_path):
+    flush = "\n#ifndef __CUDACC__\n__builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);\n#endif\n"
+    bodies = {"a": flush + RIGHT, "b": f"{RIGHT} if (i < n && fabsf(y[i]) < 1e-38f) y[i] = 0;"}
+    results = kerndex.conform(registry_of(tmp_path, bodies), "cpu", size=1 << 16)["results"]
+    assert [each["fault"] for each in results] == ["float_mode", "mismatch", None]
+
+
 def test_the_command_fails_names_the_input_and_saves_it(planted, tmp_path):
     run = cli(
         "conform", planted, "integer", "right", "--backend", "cpu", "--size", "1MB", "--save", "bad", cwd=tmp_path
@@ -123,9 +134,16 @@ def test_what_could_not_be_checked_never_passes(tmp_path):
         build = {"format": "cpu_object", "source": tmp_path / "k.c", "entry": entry}
         return {"target": target, "version": 1, "args": ["y: out i32[1]"], "build": [build], **fields}
 
+    sized = ["y: out i32[1]", "n: u32"]
+    (tmp_path / "n.c").write_text("void k(int* y, unsigned n) { *y = n; }")
+    counting = {
+        "args": sized,
+        "build": [{"format": "cpu_object", "source": tmp_path / "n.c", "entry": "k"}],
+        "grid": "n + 1",
+    }
     metal = [{"format": "metal_msl", "payload": b"x", "entry": "k"}]
     reasons = {
-        "alone": (kernel("alone"), "it names no reference"),
+        "alone": (kernel("alone", reference={"ulp": 4}), "names no reference"),
         "any": (kernel("any", args=["y: out i32[*]"], reference={}), "give it a shape in `inputs`"),
         "huge": (
             kernel("huge", args=["y: out i32[n]"], bounds={"n": {"min": 10**6}}, reference={}),
@@ -133,10 +151,15 @@ def test_what_could_not_be_checked_never_passes(tmp_path):
         ),
         "metal": (kernel("metal", build=metal), "no variant runs"),
         "misjudged": (kernel("misjudged", reference={"kernel": "broken.v1"}), "its reference fails"),
+        "wider": (kernel("wider", **counting, reference={"kernel": "narrow.v1"}), "its reference refuses"),
         "unjudged": (kernel("unjudged", reference={"kernel": "metal.v1"}), "no reference that runs here"),
     }
     own = kernel("own", args=["y: out i32[*]"], reference={"ulp": 0}, inputs={"y": {"shape": [1]}})
-    kerndex.build([*(each for each, _ in reasons.values()), kernel("broken", "crash"), own], path := tmp_path / "k.kdx")
+    own["build"] += metal
+    narrow = kernel("narrow", **counting, bounds={"n": {"max": 9}})
+    kerndex.build(
+        [*(each for each, _ in reasons.values()), kernel("broken", "crash"), own, narrow], path := tmp_path / "k.kdx"
+    )
     for name, (_, reason) in reasons.items():
         (result,) = (certificate := kerndex.conform(path, "cpu", kernels=name, size=1000))["results"]
         assert (result["status"], reason in result["reason"], certificate["passed"]) == ("unchecked", True, True), (
@@ -185,6 +208,8 @@ def test_sizes_cover_bounds_and_block_edges_and_obey_conditions():
     assert {3, 77, 95, 96, 97, 193, 5000} <= {case.sizes["m"] for case in cases}
     for case in cases:
         kernel.contract.check_values(case.sizes)
+    remainders = Cases([variant(args=["x: inout u8[n]"], where=["n % 16 == 7"])], 1 << 20, 0).all()
+    assert {7, 23, 39, 1031} <= {case.sizes["n"] for case in remainders}
     assert 1 << 23 < cases[-1].size <= 1 << 24
     assert cases == Cases([kernel], 1 << 24, 0).all() != Cases([kernel], 1 << 24, 1).all()
 

@@ -97,8 +97,8 @@ def test_the_building_page(tmp_path, monkeypatch):
 
 def test_the_pages_on_pipelines_conformance_and_the_library(tmp_path):
     (tmp_path / "mine.toml").write_text(blocks("docs/pipelines.md", "toml")[0])
-    commands = "kerndex build examples/kernels.toml --format cpu_object -o demo.kdx\n"
-    commands += "".join(blocks(f"docs/{name}.md", "sh")[0] for name in ("pipelines", "conformance", "library"))
+    commands = "".join(blocks(f"docs/{name}.md", "sh")[0] for name in ("pipelines", "library", "conformance"))
+    commands += "kerndex conform mine.kdx mine.feed_forward --backend cpu --size 1MiB\n"
     with running(commands, tmp_path) as (output, _):
         for line in ("y = [[-15.]]", "0 failed, 0 unchecked", "certificate.json holds", "y = [[0.5 0.5]]"):
             assert line in output

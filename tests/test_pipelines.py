@@ -47,6 +47,15 @@ def total(x, into):
         ({"stages": [scale("x", "t"), scale("t", "y")], "scratch": ["t: f64[n]"]}, "it is f32, but t is f64"),
         ({"stages": [scale("x", "t"), scale("t", "y")], "scratch": ["t: f32[n + 1]"]}, "y has shape"),
         ({"stages": [scale("x", "y")], "args": ["x: in f32[m]", "y: out f32[n]"]}, "when m = "),
+        (
+            {
+                "stages": [scale("x", "y")],
+                "args": ["x: in f32[m]", "y: out f32[n]"],
+                "where": ["m == 2 * n", "n == 768"],
+            },
+            "m = 1536",
+        ),
+        ({"stages": [scale("x", "y", a="0.5")]}, "without quotes"),
         ({"stages": [scale("x as [n, 1]", "y")]}, "but is declared [n]"),
         ({"stages": [scale("x as [2 * n]", "y")]}, "would give the shape"),
         ({"stages": [scale("x[1:n + 1]", "y")]}, "does not lie within x"),
@@ -145,6 +154,10 @@ def test_rows_ranges_and_other_shapes(session):
     pipeline = session.pipeline(args=args, scratch=["t: f32[2 * k]"], stages=stages)
     for _ in range(3):
         assert pipeline(floats([1, 2], [3, 4], [5, 6])).tolist() == [[1, 2, 3, 4], [np.inf, np.inf, 0, 0]]
+    in_part = session.pipeline(
+        args=["x: in f32[1]", "y: out f32[2]"], stages=[scale("x", "y[:1]", np.float32(3), n=None)]
+    )
+    assert in_part(floats(1), floats(9, 9)).tolist() == [3, 0]
     overlapping = session.pipeline(args=["y: inout f32[4]"], stages=[scale("y[0:2]", "y[1:3]")])
     with refused("argument_mismatch", "stage 1 (test.scale.v1)", "overlap"):
         overlapping(floats(1, 2, 3, 4))

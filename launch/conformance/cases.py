@@ -14,7 +14,7 @@ from kerndex.formats.trials import Range
 from kerndex.formats.variant import Variant
 
 _SMALL = (1, 2, 3, 4, 5, 6, 7, 9)
-_EDGES = (0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257, 1000)
+_EDGES = (0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 255, 257, 511, 513, 1000, 1023, 1025, 4099)
 _MIXED = 16
 _MIXED_BYTES = 4 << 20
 
@@ -93,6 +93,7 @@ class Cases:
         for name in self._names:
             bounds = self._contract.bounds.get(name, Bounds())
             stated = [value for value in bounds[:3] if value is not None]
+            stated += [bounds.min + (bounds.multiple_of or 1) * more for more in (1, 2, 37)] if bounds.min else []
             for value in self._allowed(name, [*self._edges, *stated]):
                 yield self._solve({name: [value]})
             yield self._largest([name], min(self._most, 4 * _MIXED_BYTES))
@@ -106,7 +107,8 @@ class Cases:
         best, low, high = None, 1, 1 << 32
         while high > low + low // 16 + 1:
             middle = max(math.isqrt(low * high), low + 1)
-            near = [middle, *(middle - middle % step for step in (2, 4, 6, 8, 24, 64) if middle > step), *_SMALL]
+            # Odd if it may be, since the remainder after whole tiles or vectors is where bugs are.
+            near = [middle | 1, *(middle - middle % step for step in (2, 4, 6, 8, 24, 64) if middle > step), *_SMALL]
             # Only the first choice may decide whether it is too large: the others are for the conditions' sake.
             sizes = self._solve(
                 {name: self._allowed(name, near if len(names) > 1 else near[: -len(_SMALL)]) for name in names},

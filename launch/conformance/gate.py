@@ -41,6 +41,7 @@ class Examination:
         self._ran: dict[str, list[int]] = {label: [] for label in self._variants}
         self._failures: dict[str, tuple[Case, Outcome]] = {}
         self._refusals: dict[str, str] = {}
+        self._unjudged: dict[str, str] = {}
         self._lack, self._total = subject.lack, 0
         judging = [*map(str, subject.reference)]
         self._itself = next((label for label, each in self._variants.items() if [*map(str, each)] == judging), None)
@@ -69,8 +70,10 @@ class Examination:
             if not self._lack and (judged is None or (judged.kind == "ok" and not self._worker.is_running)):
                 judged = self._worker.ask(_REFERENCE, case, True, None)
                 seconds = seconds or monotonic() - started
-            if judged and (judged.kind == "refused" or (judged.kind == "deadline" and case.size > _QUICK_BYTES)):
-                self._refusals.setdefault(label, f"its reference: {judged.detail}")
+            if judged and judged.kind == "deadline" and case.size > _QUICK_BYTES:
+                continue
+            if judged and judged.kind == "refused":
+                self._try_unjudged(label, case, judged.detail)
                 continue
             if judged and judged.kind != "ok":
                 self._lack = f"its reference fails with {case}: {judged.detail}"
@@ -82,6 +85,16 @@ class Examination:
             else:
                 self._failures[label] = case, outcome
         return seconds
+
+    def _try_unjudged(self, label: str, case: Case, refusal: str) -> None:
+        """The reference has refused this case. If the variant takes it, something is left that nothing has checked."""
+        outcome = self._worker.ask(label, case, False, None)
+        if outcome.kind == "refused":
+            self._refusals.setdefault(label, outcome.detail)
+        elif outcome.kind != "ok":
+            self._failures[label] = case, outcome
+        elif all(case.sizes.values()):
+            self._unjudged.setdefault(label, f"its reference refuses what it takes, such as {case}: {refusal}")
 
     def _ask(self, label: str, case: Case) -> Outcome:
         declared = self._variants[label][0].variant.reference or Reference()
@@ -131,21 +144,28 @@ class Examination:
                 return result._replace(status="unchecked", reason=outcome.detail), None
             case, outcome = self._narrowed(label, case, outcome)
             reason = f"{outcome.detail}, with {case}"
+            if " ulp away" in reason and not artifact.variant.reference:
+                reason += "; `reference = { ulp = ..., atol = ... }` declares a tolerance"
             return result._replace(
                 status="failed", reason=reason, fault=outcome.kind, failing_input=case._asdict()
             ), case
         result = result._replace(left_out=self._total - len(ran))
         if not any(ran) and (not ran or artifact.contract.buffers):
-            cause = self._refusals.get(label, "no sizes were found that meet its contract within the size limit")
+            cause = self._refusals.get(
+                label, "no sizes were found that meet its contract, its `inputs` and the size limit"
+            )
             return result._replace(status="unchecked", reason=f"no case could run: {cause}"), None
         if self._lack:
             return result._replace(status="unchecked", reason=f"only its use of memory was checked; {self._lack}"), None
+        if label in self._unjudged:
+            return result._replace(status="unchecked", reason=self._unjudged[label]), None
         if label != self._itself:
             return result, None
-        if is_reference or artifact.variant.reference:
+        if is_reference or len(self._subject.kernel) > 1 or artifact.variant.stages:
             return result._replace(status="reference"), None
         return result._replace(
-            status="unchecked", reason="only its use of memory was checked; it names no reference"
+            status="unchecked",
+            reason="only its use of memory was checked; it has no other build, and names no reference",
         ), None
 
 

@@ -38,6 +38,8 @@ def subject_of(source: Source, kernel: Artifacts, device: Device, cpu: Device) -
         return Subject(kernel, [], [], str(error).removeprefix(f"{kernel[0].key.name}: "))
     variants = [[each, *stages] for each in kernel if each in rank(kernel, device)[0]]
     named = (declared := variants[0][0].variant.reference) and declared.kernel
+    if kernel[0].format == PIPELINE and not declared:
+        return Subject(kernel, variants, [], "a pipeline needs a `reference`, if only for its tolerance")
     try:
         judge = source.artifacts(*named) if named else kernel
         reference = [_most_portable(source, each, cpu) for each in (judge, *source.parts(judge))]

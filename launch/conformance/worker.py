@@ -48,8 +48,8 @@ class Worker:
         outcome = self._exchange(
             self._deadline + case.size * _SECONDS_PER_BYTE, "run", label, case, is_reference, within
         )
-        if outcome.kind in ("out_of_bounds", "crashed"):
-            self.close()  # It may have written anywhere.
+        if outcome.kind in ("out_of_bounds", "crashed", "float_mode"):
+            self.close()  # Nothing more that it says could be trusted.
         return outcome
 
     @property
