@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from kerndex.formats.compression import expand
-from kerndex.formats.contract import Contract
 from kerndex.formats.errors import Corrupt, Unavailable, about
 from kerndex.formats.fields import field
-from kerndex.formats.geometry import Geometry
 from kerndex.formats.keys import Key
 from kerndex.formats.lazy import lazy
-from kerndex.formats.variant import Variant
+
+if TYPE_CHECKING:
+    from kerndex.formats.contract import Contract
+    from kerndex.formats.geometry import Geometry
+    from kerndex.formats.variant import Variant
 
 
 class KernelCallArtifact:
@@ -64,7 +66,9 @@ class KernelCallArtifact:
         return packed
 
     @lazy
-    def variant(self) -> Variant:
+    def variant(self) -> "Variant":
+        from kerndex.formats.variant import Variant  # A look-up alone does not pay for this import.
+
         with about(self.key):
             return Variant(self.record)
 
@@ -102,14 +106,14 @@ class KernelCallArtifact:
         return field(self.record, "size", int)
 
     @property
-    def contract(self) -> Contract:
+    def contract(self) -> "Contract":
         return self.variant.contract
 
     @property
     def fingerprint(self) -> int:
         return self.contract.fingerprint
 
-    def geometry(self, /, **scalars: object) -> Geometry:
+    def geometry(self, /, **scalars: object) -> "Geometry":
         """The grid, block and shared size for these scalars. Pass `units` if the rule uses it."""
         variant = self.variant
         with about(variant.key.name):

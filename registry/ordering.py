@@ -1,17 +1,21 @@
 """The order of variants in a registry, and what may stand side by side there."""
 
+from typing import TYPE_CHECKING
+
 from kerndex.formats.architectures import portability
 from kerndex.formats.errors import Corrupt, DuplicateArtifact, InvalidArtifact
 from kerndex.formats.keys import Key
-from kerndex.formats.variant import Variant
+
+if TYPE_CHECKING:
+    from kerndex.formats.variant import Variant
 
 
-def order(variant: Variant) -> tuple[Key, tuple[int, int, str]]:
+def order(variant: "Variant") -> tuple[Key, tuple[int, int, str]]:
     """Variants are written in this order, so that the one they came in leaves no trace in the file."""
     return variant.key, portability(variant.key.format, variant.arch)
 
 
-def check_neighbours(earlier: Variant, later: Variant) -> None:
+def check_neighbours(earlier: "Variant", later: "Variant") -> None:
     if order(earlier) > order(later):
         raise Corrupt(f"{later} is out of order, after {earlier}")
     if (earlier.key, earlier.arch) == (later.key, later.arch):

@@ -9,7 +9,7 @@ using Grid = const kdx_grid*;
 
 constexpr size_t CHUNK = 16384;  // Elements in a block. The manifest's grids say the same.
 constexpr size_t LINE = 16;      // Floats in a cache line.
-constexpr size_t AHEAD = 1024;   // Floats between what is read and what is asked for.
+constexpr size_t AHEAD = 512;    // Floats between what is read and what is asked for.
 constexpr size_t LANES = 64;     // Sums kept apart, enough to hide an addition's latency.
 // An output of this many floats would push itself out of the cache, so it is written past it, which spares a read.
 constexpr size_t STREAM_FROM = 1 << 22;
@@ -88,6 +88,10 @@ SHARED void gather(Grid g, float* y, size_t rows, Source source) {
 template <class Fold, class F, class... Inputs>
 SHARED float fold(size_t n, F f, Inputs... from_memory) {
   float total = Fold::start();
+  if (n <= 4) {
+    for (size_t i = 0; i < n; i++) total = Fold::with(total, f(i));
+    return total;
+  }
   for (size_t first = 0; first < n; first += LANES * LANES) {
     size_t end = least(first + LANES * LANES, n), i = first;
     float lanes[LANES];
