@@ -88,7 +88,9 @@ def test_sigterm_lets_running_and_queued_calls_finish(registry_path):
         for remote in (resting, working):
             with refused("unreachable", server.url):
                 remote.kernel("test.write")
-        assert [each["event"] for each in server.events()][-2:] == ["draining", "stopped"]
+        # A GPU's first worker may become ready at any time.
+        events = [each["event"] for each in server.events() if each["event"] != "backend_ready"]
+        assert events[-2:] == ["draining", "stopped"]
 
 
 def test_a_client_that_keeps_calling_does_not_hold_up_a_drain(registry_path):

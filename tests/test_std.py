@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+import warnings
 from itertools import islice
 
 import numpy as np
@@ -182,7 +183,7 @@ def test_the_model_gives_the_logits_and_32_greedy_tokens_of_transformers(std_pat
             [{"role": "user", "content": question}], add_generation_prompt=True, return_dict=False
         )
     except (OSError, ImportError):
-        # Where the weights cannot be had: the same architecture, with seeded random ones.
+        warnings.warn("the model's weights cannot be had, so its architecture is tested on random ones", stacklevel=1)
         config, tensors, prompt = smollm.ARCHITECTURE, smollm.random_tensors(smollm.ARCHITECTURE), [*range(100, 136)]
         peer = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).eval()
         peer.load_state_dict({name: torch.from_numpy(each) for name, each in tensors.items()}, strict=False)
