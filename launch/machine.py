@@ -31,6 +31,13 @@ def end_with_parent() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Writing a core would hold up the news of a crash.
 
 
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have none.
+        return f"signal {number}"
+
+
 def import_backend(kind: str, part: str = "") -> ModuleType:
     try:
         return importlib.import_module(f"kerndex.launch.{kind}{part}")

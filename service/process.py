@@ -17,6 +17,7 @@ import msgpack
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
+from kerndex.launch.machine import signal_name
 from kerndex.service import confinement, status, wire
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import note_damage
@@ -232,6 +233,6 @@ def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[soc
 def _explain_exit(code: int) -> str:
     if code >= 0:
         return f"the worker exited with status {code}"
-    name = signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f"signal {-code}"
+    name = signal_name(-code)
     hint = "by someone else, or for lack of memory" if name == "SIGKILL" else signal.strsignal(-code)
     return f"the worker was killed by {name} ({hint})"

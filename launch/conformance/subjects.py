@@ -36,7 +36,8 @@ def subject_of(source: Source, kernel: Artifacts, device: Device, cpu: Device) -
         stages = [rank(part, device)[0][0] for part in source.parts(kernel)]
     except (NotFound, Unavailable) as error:
         return Subject(kernel, [], [], str(error).removeprefix(f"{kernel[0].key.name}: "))
-    variants = [[each, *stages] for each in kernel if each in rank(kernel, device)[0]]
+    fitting = rank(kernel, device)[0]
+    variants = [[each, *stages] for each in kernel if each in fitting]
     named = (declared := variants[0][0].variant.reference) and declared.kernel
     if kernel[0].format == PIPELINE and not declared:
         return Subject(kernel, variants, [], "a pipeline needs a `reference`, if only for its tolerance")

@@ -1,6 +1,5 @@
 """The gate's handle on the process in which kernels run. A crash or a hang costs only that."""
 
-import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kerndex.formats.trials import Reference
 from kerndex.launch.conformance.cases import Case
+from kerndex.launch.machine import signal_name
 
 _LOAD_SECONDS = 120.0
 _SECONDS_PER_BYTE = 1e-7
@@ -81,7 +81,7 @@ class Worker:
             code = self._process.wait()
             self.close()
             return Outcome(
-                "crashed", f"it ended its process with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
+                "crashed", f"it ended its process with {signal_name(-code) if code < 0 else f'status {code}'}"
             )
         self.close()
         return Outcome("deadline", f"it ran for more than {seconds:.3g} s")

@@ -14,7 +14,7 @@ from kerndex.registry.files import open_input
 from kerndex.registry.progress import Progress
 from kerndex.registry.reader import Reader
 from kerndex.registry.remote.endpoint import Endpoint, Request
-from kerndex.registry.remote.served import MSGPACK, read_answer
+from kerndex.registry.remote.served import MSGPACK, not_kerndex, read_answer
 from kerndex.registry.writer import write_into
 
 REGISTRY = "application/vnd.kerndex.registry"
@@ -97,7 +97,7 @@ class _Pusher:
         try:
             return PushReport(*map(msgpack.unpackb(self._endpoint.ask(request).body).__getitem__, PushReport._fields))
         except (ValueError, TypeError, LookupError, AttributeError):
-            raise Unreachable(f"{self._endpoint.url} does not answer as a kerndex server does") from None
+            raise not_kerndex(self._endpoint) from None
         except Unreachable as error:
             raise Unreachable(f"{error}. It has all of this push or none, and pushing again is safe") from None
 
@@ -107,5 +107,5 @@ class _Pusher:
         reply = self._endpoint.ask(Request(self._endpoint.at(f"/v1/push/plan{self._query}"), headers, lambda: body))
         needed: list[bool] = read_answer(self._endpoint, reply.body, "needed", bool)["needed"]
         if len(needed) != len(batch):
-            raise Unreachable(f"{self._endpoint.url} does not answer as a kerndex server does")
+            raise not_kerndex(self._endpoint)
         return needed

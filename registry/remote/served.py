@@ -71,4 +71,8 @@ def read_answer(endpoint: Endpoint, body: bytes, field: str, kind: type) -> Any:
         answer = msgpack.unpackb(body)
         if type(answer) is dict and type(answer.get(field)) is list and {*map(type, answer[field])} <= {kind}:
             return answer
-    raise Unreachable(f"{endpoint.url} does not answer as a kerndex server does")
+    raise not_kerndex(endpoint)
+
+
+def not_kerndex(endpoint: Endpoint) -> Unreachable:
+    return Unreachable(f"{endpoint.url} does not answer as a kerndex server does")
