@@ -31,8 +31,11 @@ if TYPE_CHECKING:
     from kerndex.formats.devices import Device
     from kerndex.formats.geometry import Geometry
     from kerndex.formats.keys import Key
+    from kerndex.importing import from_eagle
     from kerndex.launch.binder import Kernel
     from kerndex.launch.buffer import Buffer
+    from kerndex.launch.outside import Backend, Launch
+    from kerndex.launch.plugins import register_backend
     from kerndex.launch.session import Session
     from kerndex.opening import Registry, connect, open
     from kerndex.registry.builder import build
@@ -42,12 +45,14 @@ if TYPE_CHECKING:
     from kerndex.sharing import diff, lock, pull, sign
 
 _HOMES = {
+    "Backend": "launch.outside",
     "Buffer": "launch.buffer",
     "Device": "formats.devices",
     "Geometry": "formats.geometry",
     "Kernel": "launch.binder",
     "KernelCallArtifact": "formats.artifact",
     "Key": "formats.keys",
+    "Launch": "launch.outside",
     "Registry": "opening",
     "Session": "launch.session",
     "build": "registry.builder",
@@ -55,17 +60,20 @@ _HOMES = {
     "conform": "conforming",
     "connect": "opening",
     "diff": "sharing",
+    "from_eagle": "importing",
     "from_triton": "registry.triton.kernels",
     "keygen": "registry.keyfiles",
     "lock": "sharing",
     "open": "opening",
     "pull": "sharing",
     "push": "registry.remote.pushing",
+    "register_backend": "launch.plugins",
     "sign": "sharing",
 }
 
 __all__ = [
     "ArgumentMismatch",
+    "Backend",
     "Buffer",
     "BufferLost",
     "Conflict",
@@ -80,6 +88,7 @@ __all__ = [
     "KernelCallArtifact",
     "KernelCrashed",
     "Key",
+    "Launch",
     "LimitExceeded",
     "NotFound",
     "Overloaded",
@@ -94,12 +103,14 @@ __all__ = [
     "conform",
     "connect",
     "diff",
+    "from_eagle",
     "from_triton",
     "keygen",
     "lock",
     "open",
     "pull",
     "push",
+    "register_backend",
     "sign",
 ]
 

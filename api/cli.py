@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import sys
 from enum import StrEnum
@@ -13,9 +12,9 @@ from typing import Annotated
 import typer
 
 import kerndex
-from kerndex import cli_conform, cli_sharing, display
+from kerndex import cli_building, cli_conform, cli_sharing, display
 from kerndex.cli_options import AsJson, Lock, Name, Source, Trusted
-from kerndex.formats.architectures import CUDA_FORMATS
+from kerndex.formats.architectures import CUDA_FORMATS, LAUNCHED_FORMATS
 from kerndex.opening import is_static, is_url, spare_source
 
 app = typer.Typer(
@@ -59,79 +58,6 @@ def _options(
 
 
 @app.command()
-def init(
-    files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE]...", help="A .c, .cpp, .cu or .ptx file with kernels.")
-    ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The manifest, or - to print a draft.")] = Path(
-        "kernels.toml"
-    ),
-    arch: Annotated[str | None, typer.Option(help="The GPU to compile a .cu file for; by default sm_75.")] = None,
-    flags: Annotated[
-        list[str] | None, typer.Option("--flag", help="For the compiler, with paths from the manifest; repeatable.")
-    ] = None,
-) -> None:
-    """Draft a manifest for these files. With none, make a small project that builds and runs."""
-    from kerndex import starting
-    from kerndex.registry import drafting, starter
-
-    if not files and (arch or flags or str(output) == "-"):
-        raise kerndex.ArgumentMismatch("--arch, --flag and -o - go with a FILE")
-    if not output.parent.is_dir() and files:
-        raise kerndex.NotFound(f"there is no folder {output.parent}")
-    made = (
-        {output: drafting.draft(files, output.parent, arch, (*(flags or ()),))} if files else starting.project(output)
-    )
-    if str(output) == "-":
-        print(made[output], end="")
-        return
-    starting.write_new(made)
-    print(f"wrote {', '.join(map(str, made))}. {'Check the lines that it marks, then' if files else 'Next'}:")
-    print(f"  kerndex build {shlex.quote(str(output))}")
-    if not files:
-        registry = shlex.quote(f"{output.stem}.kdx")
-        print(f"  kerndex run {registry} {starter.KERNEL} --backend cpu 'x=[1,2]' 'y=[10,10]' a=2")
-
-
-@app.command()
-def build(
-    manifests: Annotated[
-        list[str],
-        typer.Argument(metavar="MANIFEST...", help="A TOML file of kernels, or std for the standard library."),
-    ],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The registry; by default the last manifest's name, as .kdx.")
-    ] = None,
-    formats: Annotated[list[str] | None, typer.Option("--format", help="Build only this format; repeatable.")] = None,
-    compress: Annotated[bool, typer.Option("--compress", help="Store the payloads with zstd.")] = False,
-    jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, help="Compilers at once; by default one a core.")
-    ] = None,
-) -> None:
-    """Compile a manifest's kernels into a registry file."""
-    output = output or Path(f"{Path(manifests[-1]).stem}.kdx")
-    from kerndex.registry.toolchain import find_nvcc
-
-    if manifests == ["std"] and not formats and not find_nvcc():
-        print("nvcc was not found, so the library is built for the CPU alone", file=sys.stderr)
-        formats = ["cpu_object"]
-    with display.progress() as progress:
-        report = kerndex.build(
-            manifests, output, formats=formats or (), compress=compress, jobs=jobs, progress=progress
-        )
-    print(
-        f"{output}: {display.count(report.variants, 'variant')}, {display.size(report.size)} "
-        f"({report.compiled} compiled, {report.reused} up to date)"
-    )
-    if report.unchecked:
-        print(
-            f"the parameters of {display.count(len(report.unchecked), 'variant')}, such as {report.unchecked[0]}, "
-            "are taken on trust; compile the entry with -g to have them checked",
-            file=sys.stderr,
-        )
-
-
-@app.command()
 def ls(
     source: Source,
     prefix: Annotated[str, typer.Option(help="Only targets that start with this.")] = "",
@@ -157,7 +83,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a kernel's contract and variants, which of them would run, and why the others would not."""
-    from kerndex.launch import machine
+    from kerndex.launch import machine, plugins
 
     artifacts = (registry := kerndex.open(source)).artifacts(kernel)
     if device:
@@ -168,6 +94,10 @@ def show(
         devices, gpu_problem = machine.devices(
             any(artifact.format in (*CUDA_FORMATS, "pipeline") for artifact in artifacts)
         )
+        if any(artifact.format not in LAUNCHED_FORMATS for artifact in artifacts) and plugins.outside_names():
+            from kerndex.launch.outside import outside_devices
+
+            devices |= outside_devices()[0]
     verdicts = display.judge(registry, artifacts, devices, gpu_problem)
     if as_json:
         print(json.dumps({"artifacts": [{**each.record, "verdicts": verdicts[each]} for each in artifacts]}))
@@ -211,7 +141,7 @@ def get(
 def run(
     source: Source,
     kernel: Name,
-    backend: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")],
+    backend: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or one that is installed.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="A .npy file, a JSON list or a scalar.")
     ] = None,
@@ -301,6 +231,7 @@ def serve(
         server.serve(registry, host, port, settings, announce)
 
 
+app.add_typer(cli_building.app)
 app.add_typer(cli_sharing.app)
 app.add_typer(cli_conform.app)
 

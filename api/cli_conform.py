@@ -25,7 +25,7 @@ app = typer.Typer()
 def conform(
     source: Source,
     kernels: Names = None,
-    backend: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")] = None,
+    backend: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or one that is installed.")] = None,
     prefixes: Prefixes = None,
     size: Annotated[str, typer.Option(help="The most that a launch's buffers take.")] = "256MiB",
     seed: Annotated[int, typer.Option(help="Another gives other data and sizes.")] = 0,

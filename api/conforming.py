@@ -7,15 +7,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
+from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.devices import Device
 from kerndex.formats.errors import ArgumentMismatch, Conflict, NotFound, Unavailable
 from kerndex.formats.keys import Name, split_backend
 from kerndex.launch import machine
 from kerndex.launch.conformance.cases import Case
 from kerndex.launch.conformance.gate import Examination, Result
-from kerndex.launch.conformance.subjects import Subject, subject_of
+from kerndex.launch.conformance.slopes import Slopes
+from kerndex.launch.conformance.subjects import Subject, subject_of, unsized, with_inputs
 from kerndex.launch.conformance.worker import Worker
+from kerndex.launch.plugins import BUILT_IN
 from kerndex.opening import open_source, vetted
 from kerndex.registry.files import open_input
 from kerndex.registry.selection import Selection
@@ -117,15 +119,14 @@ def _examine(
     subject: Subject, is_reference: bool, backend: str, worker: Worker, size: int, seed: int, deadline: float
 ) -> Iterator[tuple[Result, Case | None]]:
     name, variant = subject.kernel[0].key.name, (subject.variants or [subject.kernel])[0][0].variant
-    open_shapes = [n for n, arg in variant.contract.buffers.items() if arg.shape is None]
     if not subject.variants:
         yield from [(Result(name, None, None, "unchecked", subject.lack), None)] * (not is_reference)
-    elif unsized := [each for each in open_shapes if each not in variant.inputs or variant.inputs[each].shape is None]:
-        reason = f"the contract does not say how large {unsized[0]} is: give it a shape in `inputs`"
+    elif reason := unsized(variant):
         for each in subject.variants:
             yield Result(name, each[0].format, each[0].arch, "unchecked", reason, digests=subject.digests(each)), None
     else:
-        yield from Examination(subject, backend, worker, size, seed, deadline).results(is_reference)
+        results = Examination(subject, backend, worker, size, seed, deadline).results(is_reference)
+        yield from Slopes(subject, backend, worker, size, seed).results(results) if variant.derivative else results
 
 
 def _subjects(
@@ -145,7 +146,7 @@ def _subjects(
             or other.record["args"] != artifact.record["args"]
         ):
             return artifact
-        return FetchedArtifact({**artifact.record, "inputs": other.record["inputs"]}, lambda _: artifact.payload)
+        return with_inputs(artifact, other.record["inputs"], is_default=True)
 
     return [subject_of(opened, [*map(narrowed, kernel)], device, cpu) for kernel in kernels]
 
@@ -158,6 +159,10 @@ def _judged(kernels: Iterable[list[KernelCallArtifact]]) -> dict[Name, KernelCal
 
 def _device(backend: str) -> Device:
     kind, index = split_backend(backend)
+    if kind not in BUILT_IN:
+        from kerndex.launch.runtime import runtime
+
+        return runtime(backend).backend.device
     found, problem = machine.devices(with_gpus=kind == "cuda")
     if not (device := found.get(f"cuda:{index}" if kind == "cuda" else kind)):
         raise Unavailable(f"{backend} cannot be used: {problem or f'there are {len(found) - 1} GPUs'}")
@@ -175,6 +180,6 @@ def _save(folder: Path, subject: Subject, result: Result, case: Case) -> None:
     from kerndex.launch.conformance.data import arguments
 
     folder.mkdir(parents=True, exist_ok=True)
-    given = arguments(subject.variants[0][0].variant, case)
+    given = arguments((subject.primal if case.is_of_primal else subject.variants[0])[0].variant, case)
     arrays = {name: np.asarray(value) for name, value in given.items() if not isinstance(value, tuple)}
     running.save(arrays, folder / f"{result.kernel[-150:]}.{result.format}.{result.arch}.npz")

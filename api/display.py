@@ -21,6 +21,7 @@ Verdicts = dict[KernelCallArtifact, list[dict[str, Any]]]
 """For each variant, what each device that takes its format makes of it."""
 
 _LABEL = 12
+_ONE_A_LINE = ("args", "where", "static", "signed_by", "scratch", "stages", "derivatives")
 
 
 def count(number: int, noun: str) -> str:
@@ -79,7 +80,7 @@ def judge(
         if not found:
             launches = artifact.format in LAUNCHED_FORMATS
             reason = gpu_problem if launches and gpu_problem else "is for another backend"
-            reason = reason if launches else "is stored and served, and never launched"
+            reason = reason if launches else "is stored and served; launching it needs a backend from another package"
             found.append({"backend": None, "device": None, "chosen": False, "fits": False, "reason": reason})
     return verdicts
 
@@ -91,7 +92,8 @@ def describe(artifacts: Sequence[KernelCallArtifact], verdicts: Verdicts) -> Ite
     yield first.key.name
     yield from (f"  {line}" for line in first.doc.splitlines())
     yield from _fields(first.contract.to_data(), "args", "bounds", "where", "in_place")
-    yield from _fields(first.to_data(), "reference", "inputs")
+    links = [f"{each.kernel}, the {each.kind} for {', '.join(each.wrt)}" for each in first.derivatives]
+    yield from _fields({**first.to_data(), "derivatives": links}, "derivative", "derivatives", "reference", "inputs")
     for artifact in artifacts:
         yield f"\n{artifact.format} {artifact.arch}, {size(artifact.size)}"
         for verdict in verdicts[artifact]:
@@ -116,7 +118,7 @@ def _fields(record: dict[str, Any], *names: str) -> Iterator[str]:
         if value := record.get(name):
             lines = filter(
                 None,
-                value if name in ("args", "where", "static", "signed_by", "scratch", "stages") else [_plain(value)],
+                value if name in _ONE_A_LINE else [_plain(value)],
             )
             yield from (f"  {name if index == 0 else '':<{_LABEL}} {line}" for index, line in enumerate(lines))
 

@@ -15,6 +15,7 @@ import numpy as np
 import kerndex
 from kerndex.formats.devices import Device
 from kerndex.launch import machine
+from kerndex.launch.outside import outside_devices
 from kerndex.registry import starter, toolchain
 from kerndex.registry.files import cache_folder
 
@@ -23,6 +24,7 @@ OK = "ok"
 
 def examine() -> dict[str, Any]:
     devices, gpu_problem = machine.devices()
+    outside, problems = outside_devices()
     gpus = [device for device in devices.values() if device.driver]
     cuda = {"cuda_ptx": toolchain.DEFAULT_ARCHES["cuda_ptx"], "cuda_cubin": gpus[0].arch if gpus else "sm_80"}
     report: dict[str, Any] = {
@@ -30,8 +32,9 @@ def examine() -> dict[str, Any]:
         "python": platform.python_version(),
         "cache": str(cache_folder("")),
         "tools": _tools(),
-        "devices": {backend: _describe(device) for backend, device in devices.items()},
+        "devices": {backend: _describe(device) for backend, device in (devices | outside).items()},
         "gpu_problem": gpu_problem,
+        "backend_problems": problems,
         "formats": {},
     }
     with tempfile.TemporaryDirectory() as name:
@@ -58,6 +61,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             yield from (f"  {'':<13} {need}: {' '.join(device[need])}" for need in ("dtypes", "features", "subgroup"))
     if report["gpu_problem"]:
         yield f"  {'cuda':<13} none: {report['gpu_problem']}"
+    yield from (f"  {backend:<13} none: {problem}" for backend, problem in report["backend_problems"].items())
     yield "\nA small kernel"
     for format, trial in report["formats"].items():
         runs = [

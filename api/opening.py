@@ -1,16 +1,18 @@
 """The two ways in: open a registry, or connect to a server's worker."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from kerndex.formats.errors import ArgumentMismatch
+from kerndex.formats.errors import ArgumentMismatch, Unavailable
 from kerndex.formats.keys import Version
 from kerndex.registry.reader import Reader
 from kerndex.registry.source import Source
 
 if TYPE_CHECKING:
     from kerndex.formats.artifact import KernelCallArtifact
+    from kerndex.formats.derivatives import Derivative
     from kerndex.formats.devices import Device
     from kerndex.launch.binder import Kernel
     from kerndex.launch.local import LocalSession
@@ -34,6 +36,12 @@ class Registry:
         device = device if isinstance(device, Device) else Device.of(device)
         return self._source.choose(self.artifacts(target, version), device)
 
+    def derivatives(self, target: str, version: Version = None) -> "list[Derivative]":
+        """The kernel's VJPs and JVPs, each with its `kernel`, `kind` and `wrt`."""
+        kernel = self.artifacts(target, version)
+        held = [each[0].variant.derivative for each in self._source.derivatives(kernel)]
+        return [link for link in kernel[0].variant.derivatives if link in held]
+
     def on(self, backend: str) -> "LocalSession":
         """A session in this process, on "cpu", "cuda" or "cuda:N"."""
         from kerndex.launch.local import LocalSession
@@ -43,6 +51,17 @@ class Registry:
     def kernel(self, target: str, version: Version = None, *, backend: str) -> "Kernel":
         """Load a kernel into this process. No version means the latest."""
         return self.on(backend).kernel(target, version)
+
+    def torch_op(self, target: str, version: Version = None) -> Callable[..., Any]:
+        """The kernel as a PyTorch operator: a function of tensors, which runs on their device and returns new ones."""
+        kernel = self.artifacts(target, version)
+        try:
+            import torch  # noqa: F401
+        except ImportError as error:
+            raise Unavailable(f"an operator needs PyTorch, which kerndex's torch extra installs: {error}") from None
+        from kerndex.launch.pytorch.operators import operator
+
+        return operator(self._source, kernel)
 
     def __enter__(self) -> Self:
         return self

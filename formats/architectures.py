@@ -75,6 +75,8 @@ def closeness(format: str, arch: str) -> tuple[int, int]:
 
 def misfit(format: str, arch: str, device: str) -> str | None:
     """Why code for `arch` cannot run on a device whose own architecture is `device`; None if it can."""
+    if format not in LAUNCHED_FORMATS:
+        return None if arch in (ANY, device) else f"is for {arch}"
     if format not in CUDA_FORMATS:
         if cpu_family(arch) == cpu_family(device) and closeness(format, arch) <= closeness(format, device):
             return None

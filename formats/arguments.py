@@ -15,7 +15,8 @@ ACCESSES = ("in", "inout", "out", "zeroed")
 MAX_RANK = 32
 
 # These match text whose runs of white space are already single spaces.
-_BUFFER = re.compile(rf"({NAME}) ?: ?(\w+) (\w+) ?\[(.*)\] ?(\??)")
+_BUFFER = re.compile(rf"({NAME}) ?: ?(\w+) (\w+) ?\[(.*)\] ?(\??)(?: ?= ?(\S+))?")
+_OPEN = re.compile(rf" ?\* ?({NAME})? ?")
 _SCALAR = re.compile(rf"({NAME}) ?: ?(\w+)")
 _STATIC = re.compile(rf"({NAME}) ?: ?(\w+) ?= ?(\S+)")
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
@@ -35,6 +36,19 @@ class BufferArg(NamedTuple):
     shape: tuple[Expression, ...] | None
     """None takes any shape."""
     optional: bool
+    like: str | None = None
+    """The buffer whose shape it must have, if it has none of its own."""
+    fill: Scalar | None = None
+    """What every element of a buffer that is read is, when the caller leaves it out."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether only the caller can say what shape it has."""
+        return self.shape is None and not self.like
+
+    @property
+    def is_required(self) -> bool:
+        return not self.optional and self.fill is None and (self.is_read or self.is_open)
 
     @property
     def is_read(self) -> bool:
@@ -47,10 +61,11 @@ class BufferArg(NamedTuple):
 
     @property
     def shape_text(self) -> str:
-        return "[*]" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"[*{self.like or ''}]" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.access} {self.dtype}{self.shape_text}{'?' * self.optional}"
+        omitted = "?" * self.optional if self.fill is None else f" = {str(self.fill).lower().removesuffix('.0')}"
+        return f"{self.name}: {self.access} {self.dtype}{self.shape_text}{omitted}"
 
 
 class ScalarArg(NamedTuple):
@@ -117,15 +132,36 @@ def parse_argument(text: str) -> BufferArg | ScalarArg:
             return ScalarArg(match[1], parse_scalar_dtype(match[2]))
         if not (match := _BUFFER.fullmatch(text)):
             raise InvalidArtifact("expected a buffer such as 'x: in f32[n]', or a scalar such as 'n: u32'")
-        name, access, dtype, axes, optional = match.groups()
+        name, access, dtype, axes, optional, fill = match.groups()
         if access not in ACCESSES:
             raise InvalidArtifact(f"unknown access {access!r}; expected one of: {', '.join(ACCESSES)}")
-        shape = None if axes.strip() == "*" else tuple(map(parse_expression, split_list(axes)))
+        shape = None if (starred := _OPEN.fullmatch(axes)) else tuple(map(parse_expression, split_list(axes)))
         if shape and len(shape) > MAX_RANK:
             raise InvalidArtifact(f"a buffer has at most {MAX_RANK} axes")
         if any(not axis.names and axis.evaluate({}) < 0 for axis in shape or ()):
             raise InvalidArtifact("an extent cannot be negative")
-        return BufferArg(name, access, parse_dtype(dtype), shape, bool(optional))
+        arg = BufferArg(name, access, parse_dtype(dtype), shape, bool(optional), starred[1] if starred else None)
+        return arg._replace(fill=_parse_fill(arg, fill)) if fill else arg
+
+
+def _parse_fill(arg: BufferArg, text: str) -> Scalar:
+    if not arg.is_read or arg.optional or arg.is_open:
+        raise InvalidArtifact("a default is for an 'in' or 'inout' buffer that has a shape, and no '?'")
+    value = parse_literal(text)
+    if value != value or (not arg.dtype.code and value != 0):
+        raise InvalidArtifact(
+            f"the default cannot be {text:.40}{'' if arg.dtype.code else f': for {arg.dtype} it is 0'}"
+        )
+    if not arg.dtype.code:
+        return 0
+    return _fixed(arg.name, arg.dtype, bool(value) if arg.dtype.name == "bool" and value in (0, 1) else value)
+
+
+def _fixed(name: str, dtype: DType, value: Scalar | str) -> Scalar:
+    try:
+        return dtype.convert(name, value)
+    except ArgumentMismatch as error:
+        raise InvalidArtifact(str(error)) from None
 
 
 def parse_static(text: str) -> StaticArg:
@@ -133,10 +169,7 @@ def parse_static(text: str) -> StaticArg:
         if not (match := _STATIC.fullmatch(" ".join(text.split()))):
             raise InvalidArtifact("expected a fixed scalar such as 'eps: f32 = 1e-5'")
         name, dtype = match[1], parse_scalar_dtype(match[2])
-        try:
-            return StaticArg(name, dtype, dtype.convert(name, parse_literal(match[3])))
-        except ArgumentMismatch as error:
-            raise InvalidArtifact(str(error)) from None
+        return StaticArg(name, dtype, _fixed(name, dtype, parse_literal(match[3])))
 
 
 def parse_literal(text: str) -> Scalar | str:

@@ -10,11 +10,11 @@ from kerndex.formats.keys import PIPELINE
 
 Kind = Literal["added", "removed", "contract", "payload", "notes"]
 
-_NOTES = frozenset({"doc", "checked", "signatures", "reference", "inputs"})
+_NOTES = frozenset({"doc", "checked", "signatures", "reference", "inputs", "derivatives"})
 """The fields that no launch depends on."""
 _BUILD = frozenset({"sha256", "size", "entry", "ptx_version", "cuda_version"})
 """Those that a rebuild may change. All others, known or not, are the contract."""
-_SHARED = ("args", "bounds", "where", "in_place")
+_SHARED = ("args", "bounds", "where", "in_place", "derivative")
 """The part of the contract that all of a kernel's variants have in common."""
 
 

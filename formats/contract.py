@@ -36,6 +36,11 @@ class Contract:
             self.buffer_positions = [(i, arg) for i, arg in enumerate(self.args) if isinstance(arg, BufferArg)]
             self.outputs = [arg for arg in self.buffers.values() if arg.is_written]
             check_unique(arg.name for arg in self.args)
+            self.likes = {name: arg.like for name, arg in self.buffers.items() if arg.like}
+            """For each buffer that is declared [*x], that x."""
+            for name, like in self.likes.items():
+                if like not in self.buffers or not (self.buffers[like].is_open and self.buffers[like].is_required):
+                    raise InvalidArtifact(f"{name} is [*{like}], so {like} must be a buffer that is [*], without '?'")
 
             axes = [axis for arg in self.buffers.values() for axis in arg.shape or ()]
             whole = {axis.name for axis in axes if axis.name and axis.name.isidentifier()}
@@ -119,13 +124,18 @@ class Contract:
         for name, arg in self.buffers.items():
             if name not in given and arg.optional:
                 continue
-            if name not in given and (arg.is_read or arg.shape is None):
+            if name not in given and arg.is_required:
                 raise ArgumentMismatch(f"{name} is missing")
             if arg.shape is not None:
                 needed = _needed_shape(name, arg.shape, values)
                 if shapes.setdefault(name, needed) != needed:
                     cause = _cause(arg.shape, values, read_from)
                     raise ArgumentMismatch(f"{name} has shape {given[name]}, but {cause} needs {needed}")
+        for name, like in self.likes.items():
+            if (name in given or not self.buffers[name].optional) and shapes.setdefault(name, given[like]) != given[
+                like
+            ]:
+                raise ArgumentMismatch(f"{name} has shape {given[name]}, but needs that of {like}, {given[like]}")
         return shapes
 
     def check_values(self, values: Mapping[str, int]) -> None:

@@ -32,6 +32,9 @@ Version = int | str | None
 """A number, or the latest: None or "latest"."""
 
 _TARGET = re.compile(r"[A-Za-z0-9._-]{1,255}")
+_OUTSIDE_FORMAT = re.compile(r"[a-z][a-z0-9_]{0,22}\.[a-z0-9_]{1,24}")
+"""One that another package has made up. The dot keeps a slip in one of ours from passing as such."""
+_BACKEND = re.compile(r"[a-z][a-z0-9_-]{0,31}")
 _KEY = re.compile(r"([^/]+)/([0-9]{1,10})/([^/]+)")
 _VERSION = re.compile(r"v?([0-9]{1,18})")
 _VERSIONED = re.compile(r"(.*)\.v([0-9]+)")
@@ -63,8 +66,12 @@ class Key(NamedTuple):
             )
         if not 1 <= self.version <= U32_MAX:
             raise InvalidArtifact(f"version {self.version} is not between 1 and {U32_MAX}")
-        if self.format not in FORMATS:
-            raise InvalidArtifact(f"unknown format {self.format!r}; {suggest(self.format, FORMATS)}")
+        check_format(self.format)
+
+
+def check_format(text: str) -> None:
+    if text not in FORMATS and not _OUTSIDE_FORMAT.fullmatch(text):
+        raise InvalidArtifact(f"unknown format {text!r:.60}; {suggest(text, FORMATS)}")
 
 
 def is_target(text: str) -> bool:
@@ -103,17 +110,20 @@ def _version_number(version: object) -> int | None:
 
 def parse_format(text: str) -> str:
     """A format, given by its name or by the kind of backend whose default it is."""
-    if text in FORMATS:
+    if text in FORMATS or (isinstance(text, str) and _OUTSIDE_FORMAT.fullmatch(text)):
         return text
     if text in DEFAULT_FORMATS:
         return DEFAULT_FORMATS[text]
     raise ArgumentMismatch(f"unknown format {text!r:.60}; {suggest(text, FORMATS)}")
 
 
+def is_backend(kind: object) -> bool:
+    return isinstance(kind, str) and bool(_BACKEND.fullmatch(kind))
+
+
 def split_backend(name: str) -> tuple[str, int]:
-    """Read "cpu", "cuda" or "cuda:1" as a kind of backend and a device's number."""
-    if match := re.fullmatch(r"cpu|cuda(?::([0-9]{1,2}))?", str(name)):
-        return match[0].partition(":")[0], int(match[1] or 0)
-    if name in DEFAULT_FORMATS:
-        raise Unavailable(f"{name} kernels are stored and served, but only cpu and cuda launch")
-    raise Unavailable(f"there is no backend {name!r:.60}; {suggest(name, ['cpu', 'cuda'])}")
+    """Read "cpu", "cuda" or "cuda:1" as a kind of backend and a device's number. It need not exist."""
+    kind, colon, index = name.partition(":") if isinstance(name, str) else ("", "", "")
+    if not is_backend(kind) or (colon and (kind == "cpu" or not re.fullmatch("[0-9]{1,2}", index))):
+        raise Unavailable(f"there is no backend {name!r:.60}; {suggest(str(name).lower(), ['cpu', 'cuda'])}")
+    return kind, int(index or 0)

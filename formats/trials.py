@@ -78,7 +78,7 @@ def _parse_range(name: str, given: Mapping[str, Any], contract: Contract) -> Ran
         return source if source is None or isinstance(source, float) else expression(source)
 
     shape = tuple(map(expression, field(given, "shape", list))) if "shape" in given else None
-    if shape is not None and (name not in contract.buffers or contract.buffers[name].shape is not None):
+    if shape is not None and (name not in contract.buffers or not contract.buffers[name].is_open):
         raise InvalidArtifact("shape is for a buffer that is declared [*]")
     parsed = Range(end(given.get("min")), end(given.get("max")), shape)
     if not any(isinstance(each, Expression) and each.names for each in parsed[:2]):

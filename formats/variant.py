@@ -6,9 +6,10 @@ from typing import Any
 from kerndex.formats.architectures import ANY, CUDA_FORMATS, check_arch, parse_release
 from kerndex.formats.arguments import parse_static
 from kerndex.formats.contract import Contract, check_unique
+from kerndex.formats.derivatives import parse_derivative
 from kerndex.formats.dtypes import DTYPES, parse_dtype
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, suggest
-from kerndex.formats.expressions import UNITS, parse_expression, stride_name
+from kerndex.formats.expressions import UNITS, Expression, parse_expression, stride_name
 from kerndex.formats.fields import expect, field, strings
 from kerndex.formats.geometry import Geometry, LaunchRule
 from kerndex.formats.keys import PIPELINE, Key
@@ -17,7 +18,9 @@ from kerndex.formats.params import MAX_BYTES, Declared, Leaf, lay_out, leaves, p
 from kerndex.formats.stages import Stages
 from kerndex.formats.trials import parse_inputs, parse_reference
 
-ABIS = ("plain", "grid", "params")
+ABIS = ("plain", "grid", "params", "range")
+COUNTS = {"params": DTYPES["i32"], "range": DTYPES["i64"]}
+"""The ABIs that pass an array of pointers, and the type of the count that each passes last."""
 MAX_ALIGNMENT = 256
 """What every backend's allocator gives."""
 MAX_PUSH_CONSTANTS = 128
@@ -45,6 +48,7 @@ class Variant:
         self._read_abi(data)
         self._read_needs(data)
         self.reference, self.inputs = parse_reference(data), parse_inputs(data, self.contract)
+        self._read_derivatives(data)
         self.stages = Stages(data, self.contract) if self.key.format == PIPELINE else None
         if self.stages and (
             self.arch != ANY or self.static or self.rule.names or param_data(self.params) != [*self.declared]
@@ -72,9 +76,11 @@ class Variant:
             "cuda_version": self.cuda_version and str(self.cuda_version),
             "fingerprint": self.contract.fingerprint,
             "abi": self.abi if self.key.format == "cpu_object" else None,
-            "count": self.count.expression.to_data() if self.count and self.count.expression else None,
+            "count": self.count and self.count.to_data(),
             "push_constants": self.push_constants,
             **(self.stages.to_data() if self.stages else {}),
+            "derivative": self.derivative and self.derivative.to_data("primal"),
+            "derivatives": [each.to_data("kernel") for each in self.derivatives] or None,
             "reference": self.reference and self.reference.to_data(),
             "inputs": {name: self.inputs[name].to_data() for name in sorted(self.inputs)} or None,
         }
@@ -91,13 +97,13 @@ class Variant:
 
     @property
     def operands(self) -> list[Leaf]:
-        """Every machine value of a launch, in order: the leaves of `params`, then the count."""
-        return [*leaves(self.params), *([self.count] if self.count else [])]
+        """Every machine value of a launch, in order."""
+        return [*leaves(self.params)]
 
     @lazy
     def names(self) -> frozenset[str]:
         """Every name that a check, the geometry or a computed parameter depends on."""
-        computed = (leaf.expression.names for leaf in self.operands if leaf.expression)
+        computed = (each.names for each in (*(leaf.expression for leaf in self.operands), self.count) if each)
         return self.contract.names.union(self.rule.names, *computed, self.stages.names if self.stages else ())
 
     def alignment(self, buffer: str) -> int:
@@ -163,14 +169,15 @@ class Variant:
             raise InvalidArtifact(f"unknown abi {self.abi!r}; {suggest(self.abi, ABIS)}")
         if self.abi != "plain" and self.key.format != "cpu_object":
             raise InvalidArtifact(f"abi is for cpu_object, not {self.key.format}")
-        if ("count" in data) != (self.abi == "params"):
-            raise InvalidArtifact('count and abi = "params" go together: count is the entry\'s second parameter')
-        self.count = None
+        if ("count" in data) != (self.abi in COUNTS):
+            raise InvalidArtifact('count and abi = "params" or "range" go together: it is the entry\'s last parameter')
+        self.count: Expression | None = None
         if "count" in data:
             with about("count"):
-                expression = parse_expression(data["count"])
-                self.contract.check_names(expression.names, also=[UNITS, *self.constants])
-            self.count = Leaf("computed", DTYPES["i32"], "count", expression=expression)
+                self.count = parse_expression(data["count"])
+                self.contract.check_names(self.count.names, also=[UNITS, *self.constants])
+            if self.abi == "range" and max(len(self.rule.parts[part]) for part in ("grid", "block")) > 1:
+                raise InvalidArtifact('abi = "range" needs a grid and a block of one axis')
 
     def _read_needs(self, data: Mapping[str, Any]) -> None:
         buffers = self.contract.buffers
@@ -190,6 +197,14 @@ class Variant:
             parse_release(field(data, name, str)) if name in data else None for name in ("ptx_version", "cuda_version")
         )
         """The PTX that it is written in; the toolkit that made a cubin."""
+
+    def _read_derivatives(self, data: Mapping[str, Any]) -> None:
+        name, listed = self.key.name, field(data, "derivatives", list, [])
+        with about("derivative"):
+            self.derivative = parse_derivative(data["derivative"], kernel=name) if "derivative" in data else None
+            """What it is a derivative of."""
+            self.derivatives = [parse_derivative(each, primal=name) for each in listed]
+            """Its own. They are no part of its terms, so each one's record must bear them out."""
 
     def _push_constants(self) -> dict[str, Any]:
         # SPIR-V has no bool in memory; shaders take one as a 32-bit integer.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerndex.formats.contract import Shape
-from kerndex.formats.dtypes import BY_LONG_NAME, DType
+from kerndex.formats.dtypes import BY_LONG_NAME, DType, Scalar
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
 
 HostArray: TypeAlias = NDArray[Any]
@@ -65,6 +65,9 @@ class Library:
     def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
         """A new array in the same place as `like`."""
         raise NotImplementedError
+
+    def fill(self, value: Any, element: Scalar) -> None:
+        value[...] = element
 
     def stream(self, device: int) -> Callable[[], int]:
         raise NotImplementedError

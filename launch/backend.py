@@ -1,13 +1,18 @@
-"""The few verbs that a backend offers. Nothing above them asks which backend it has."""
+"""The few verbs that a backend offers. Nothing above them asks which backend it has.
+
+They are kerndex's own. Other packages write to the smaller protocol of `outside.py`.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.devices import Device
 from kerndex.formats.geometry import Geometry, Limits
 from kerndex.formats.variant import Variant
 from kerndex.launch.arrays import HostArray
+from kerndex.launch.call import Call
 
 Stream = Callable[[], int]
 """Asked at every launch for the stream that the caller is on."""
@@ -56,7 +61,7 @@ class Entry(Protocol):
 
     limits: Limits
 
-    def launcher(self, geometry: Geometry, stream: Stream) -> Launcher: ...
+    def launcher(self, geometry: Geometry, stream: Stream, call: Call) -> Launcher: ...
 
 
 class Module(Protocol):
@@ -79,8 +84,10 @@ class Backend(Protocol):
     memory: Allocator
     host_memory: Allocator
     """Host memory that is quick to copy to and from the device."""
+    takes_strides: bool
+    """If not, every array is dense by the time that it is launched on."""
 
-    def load(self, payload: memoryview) -> Module:
+    def load(self, artifact: KernelCallArtifact) -> Module:
         """Raises `unavailable` if another variant should be tried."""
 
     def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:

@@ -160,7 +160,7 @@ class Binder:
             for first, second in combinations(call.slots, 2)
             if {first.arg.name, second.arg.name} in contract.in_place
         )
-        if not all(slot.given and slot.in_place for slot in call.slots):
+        if not all(slot.given and slot.in_place for slot in plan.call.slots):
             plan.launch = None
         libraries = {slot.layout.library for slot in call.slots}
         given = [values[slot.position] for slot in call.slots if slot.given]
@@ -169,12 +169,14 @@ class Binder:
         return plan
 
     def _complete(self, call: Call, values: list[Any], addresses: list[int]) -> Any:
-        """Allocate the omitted outputs and check the addresses. Returns what the call returns."""
+        """Allocate the omitted buffers and check the addresses. Returns what the call returns."""
         for slot in call.slots:
             if not slot.given:
                 like = None if call.template is None else values[call.template]
                 value = values[slot.position] = slot.layout.library.zeros(like, slot.arg.dtype, slot.layout.shape)
                 addresses[slot.position] = arrays.address_of(value)
+                if slot.arg.fill:
+                    slot.layout.library.fill(value, slot.arg.fill)
             elif addresses[slot.position] % slot.alignment and slot.size and not slot.layout.is_host_array:
                 raise ArgumentMismatch(f"{slot.arg.name} must be aligned to {slot.alignment} bytes, and is not")
         check_overlap(self._contract, call, values, addresses)

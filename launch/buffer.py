@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from kerndex.formats.contract import Shape
-from kerndex.formats.dtypes import DType
+from kerndex.formats.dtypes import DType, Scalar
 from kerndex.formats.errors import ArgumentMismatch, BufferLost, about
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray, Layout, Library
@@ -50,6 +50,9 @@ class _Resident(Library):
 
     def zeros(self, like: Any, dtype: DType, shape: Shape) -> Any:
         return like.memory.sibling(dtype, shape)
+
+    def fill(self, value: Any, element: Scalar) -> None:
+        value.write(np.full(value.shape, element, value.dtype))
 
     def watch(self, value: Any) -> Callable[[], int] | None:
         return lambda: self.read(value)[0]

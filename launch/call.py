@@ -24,7 +24,7 @@ class Slot(NamedTuple):
     arg: BufferArg
     layout: Layout
     given: bool
-    """If not, it is an output to allocate."""
+    """If not, it is to be allocated."""
     alignment: int
     in_place: bool
     """Whether it can be used where it lies, if its address is aligned. If not, it is copied."""
@@ -35,6 +35,10 @@ class Slot(NamedTuple):
     @property
     def size(self) -> int:
         return arrays.size_of(self.arg.dtype, self.layout.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.layout.strides == arrays.dense_strides(self.arg.dtype, self.layout.shape)
 
 
 class Call(NamedTuple):

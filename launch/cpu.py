@@ -1,93 +1,34 @@
 """The CPU backend: shared libraries, loaded from memory and called through ctypes."""
 
-import contextlib
 import ctypes
 import itertools
-import mmap
 import os
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
 
-import numpy as np
-
-from kerndex.formats.errors import InvalidArtifact, LimitExceeded, Unavailable
+from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.errors import InvalidArtifact, Unavailable
 from kerndex.formats.payloads.symbols import without_unique_symbols
-from kerndex.formats.variant import MAX_ALIGNMENT, Variant
-from kerndex.launch import arrays, machine
-from kerndex.launch.arrays import HostArray
-from kerndex.launch.backend import Allocator, Backend, Clear, Entry, Module, Replay, Stream, Work
+from kerndex.formats.variant import Variant
+from kerndex.launch import machine
+from kerndex.launch.backend import Backend, Entry, Module
 from kerndex.launch.cpu_entry import CpuEntry
+from kerndex.launch.host import Host
 
 _OPENMP = (b"libgomp.so.1", b"libomp.so", b"libomp.so.5")
-_HUGE_PAGE = 1 << 21
 
 _libc, _libm = ctypes.CDLL(None), ctypes.CDLL("libm.so.6")
-_libc.aligned_alloc.restype = ctypes.c_void_p
 _loads = itertools.count(1)
 
 
 def open_backend(index: int) -> Backend:
-    return _Cpu()
+    return _Cpu(machine.cpu())
 
 
-class _Heap:
-    def allocate(self, size: int) -> int:
-        huge = size >= 2 * _HUGE_PAGE
-        alignment = _HUGE_PAGE if huge else MAX_ALIGNMENT
-        address: int | None = _libc.aligned_alloc(ctypes.c_size_t(alignment), ctypes.c_size_t(size))
-        if not address:
-            raise LimitExceeded(f"there is no memory for {size} bytes")
-        if huge:
-            _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        return address
+class _Cpu(Host):
+    takes_strides = True
 
-    def release(self, address: int, size: int) -> None:
-        _libc.free(ctypes.c_void_p(address))
-
-
-class _Cpu:
-    place = arrays.HOST
-
-    def __init__(self) -> None:
-        self.device = machine.cpu()
-        self.memory: Allocator = _Heap()
-        self.host_memory: Allocator = self.memory
-
-    def load(self, payload: memoryview) -> Module:
-        return _Library(payload, self.device.units)
-
-    def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:
-        return int
-
-    def upload(self, address: int, array: HostArray, stream: int) -> None:
-        np.copyto(arrays.view_memory(address, array.dtype, array.shape), array)
-
-    def download(self, array: HostArray, address: int, stream: int) -> None:
-        np.copyto(array, arrays.view_memory(address, array.dtype, array.shape))
-
-    def clear(self, address: int, size: int, stream: int) -> None:
-        ctypes.memset(address, 0, size)
-
-    def record(self, work: Sequence[Work]) -> Replay:
-        calls = [
-            (self.clear, (*each, 0)) if isinstance(each, Clear) else each.launcher.freeze(each.operands)[:2]
-            for each in work
-        ]
-
-        def replay(stream: int) -> None:
-            for start, arguments in calls:
-                start(*arguments)
-
-        return replay
-
-    def queue(self, stream: int) -> Hashable:
-        return 0
-
-    def synchronize(self, stream: int | None = None) -> None:
-        pass
-
-    def current(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+    def load(self, artifact: KernelCallArtifact) -> Module:
+        return _Library(artifact.payload, self.device.units)
 
 
 class _Library:

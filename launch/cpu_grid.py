@@ -1,5 +1,6 @@
-"""Runs the blocks of a "grid" entry: on the calling thread if they are quick, over all cores if not."""
+"""Runs the blocks of a "grid" or "range" entry: on the calling thread if they are quick, over all cores if not."""
 
+import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -16,23 +17,39 @@ _WORTH_A_THREAD = 150e-6
 _RANGES_PER_THREAD = 4
 
 
+Span = Callable[[int, int], tuple[Any, ...]]
+"""The last parameters of a call that runs the blocks from the first up to the second."""
+
+
+def grid_span(geometry: Geometry) -> Span:
+    extents = (*geometry.grid, *geometry.block)
+    return lambda first, last: (_GRID.pack(*extents, first, last),)
+
+
+def range_span(geometry: Geometry, count: int) -> Span:
+    def span(first: int, last: int) -> tuple[Any, ...]:
+        start, end = (min(block * geometry.block[0], max(count, 0)) for block in (first, last))
+        return (*map(ctypes.c_int64.from_param, (start, end - start, count)),)
+
+    return span
+
+
 class GridRunner:
     """A grid's size says little about its cost, so each launch is timed, and the next one split by that."""
 
-    def __init__(self, geometry: Geometry, units: int) -> None:
-        self._extents = (*geometry.grid, *geometry.block)
-        self._blocks, self._units = math.prod(geometry.grid), units
+    def __init__(self, geometry: Geometry, span: Span, units: int) -> None:
+        self._blocks, self._span, self._units = math.prod(geometry.grid), span, units
         self._most_threads = min(units, self._blocks)
-        self._whole = self._range(0, self._blocks)
+        self._whole = span(0, self._blocks)
         self._seconds = math.inf
 
     def run(self, entry: Callable[..., object], values: Sequence[Any]) -> None:
         if self._most_threads == 1:
-            entry(*values, self._whole)
+            entry(*values, *self._whole)
             return
         if self._seconds < 2 * _WORTH_A_THREAD:
             started = perf_counter()
-            entry(*values, self._whole)
+            entry(*values, *self._whole)
             self._seconds = perf_counter() - started
             return
         first = 0
@@ -55,8 +72,5 @@ class GridRunner:
 
     def _timed(self, entry: Callable[..., object], values: Sequence[Any], first: int, last: int) -> float:
         started = perf_counter()
-        entry(*values, self._range(first, last))
+        entry(*values, *self._span(first, last))
         return perf_counter() - started
-
-    def _range(self, first: int, last: int) -> bytes:
-        return _GRID.pack(*self._extents, first, last)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from cuda.bindings import driver
 
+from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, Unavailable
 from kerndex.formats.geometry import Limits
 from kerndex.formats.variant import Variant
@@ -43,6 +44,8 @@ class _DeviceMemory:
 
 
 class _Cuda:
+    takes_strides = True
+
     def __init__(self, index: int) -> None:
         context = self._context = Context(index)
         self._index, self.place = index, f"cuda:{index}"
@@ -60,8 +63,8 @@ class _Cuda:
         self.host_memory: Allocator = pinned
         self._copier = Copier(context, pinned)
 
-    def load(self, payload: memoryview) -> Module:
-        return _Module(self._context, payload, self._limits)
+    def load(self, artifact: KernelCallArtifact) -> Module:
+        return _Module(self._context, artifact.payload, self._limits)
 
     def stream(self, owners: Mapping[str, Callable[[int], Stream]]) -> Stream:
         streams = [stream(self._index) for stream in owners.values()]

@@ -11,6 +11,7 @@ from kerndex.formats.errors import InvalidArtifact
 from kerndex.formats.geometry import ONE, Geometry, Limits
 from kerndex.formats.variant import Variant
 from kerndex.launch.backend import Frozen, Launcher, Stream
+from kerndex.launch.call import Call
 from kerndex.launch.cuda_driver import Context, check, failure
 from kerndex.launch.frames import as_pointer, make_frame
 
@@ -43,7 +44,7 @@ class CudaEntry:
         ceiling = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(driver.cuFuncSetAttribute(function, ceiling, self.limits.shared))
 
-    def launcher(self, geometry: Geometry, stream: Stream) -> Launcher:
+    def launcher(self, geometry: Geometry, stream: Stream, call: Call) -> Launcher:
         return CudaLauncher(self, geometry, stream)
 
 

@@ -41,6 +41,8 @@ class LocalExecutor(ABC):
         self.references = [(index, leaf.name) for index, leaf in enumerate(self.leaves) if leaf.kind == "reference"]
 
     def prepare(self, call: Call) -> Plan:
+        if not self.runtime.backend.takes_strides:
+            call = call._replace(slots=[slot._replace(in_place=slot.in_place and slot.is_dense) for slot in call.slots])
         return _Nothing(call) if call.is_empty else LocalPlan(self, call)
 
     @abstractmethod
@@ -54,7 +56,7 @@ class KernelExecutor(LocalExecutor):
 
     def launcher(self, call: Call, stream: Stream) -> tuple[Geometry, Launcher]:
         self._entry.limits.check(geometry := self.variant.rule.derive(call.integers))
-        return geometry, self._entry.launcher(geometry, stream)
+        return geometry, self._entry.launcher(geometry, stream, call)
 
 
 class _Nothing(Plan):

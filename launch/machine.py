@@ -42,7 +42,9 @@ def import_backend(kind: str, part: str = "") -> ModuleType:
     try:
         return importlib.import_module(f"kerndex.launch.{kind}{part}")
     except ImportError as error:
-        raise Unavailable(f"the {kind} backend needs kerndex's {kind} extra: {error}") from None
+        raise Unavailable(
+            f"the {kind} backend needs kerndex's {kind} extra, which installs cuda-python: {error}"
+        ) from None
 
 
 def devices(with_gpus: bool = True) -> tuple[dict[str, Device], str | None]:

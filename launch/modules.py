@@ -1,12 +1,14 @@
-"""Keeps loaded payloads, by digest, so that a kernel is loaded once."""
+"""Keeps loaded payloads, by digest, so that a kernel is loaded once; and an outside backend's own state."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.launch.backend import Module
+
+T = TypeVar("T")
 
 
 class CacheStats(NamedTuple):
@@ -20,31 +22,34 @@ class CacheStats(NamedTuple):
 class ModuleCache:
     """Drops the least recently asked for. A kernel that is still held keeps its own module loaded."""
 
-    def __init__(self, load: Callable[[memoryview], Module]) -> None:
+    def __init__(self, load: Callable[[KernelCallArtifact], Module]) -> None:
         self.max_modules = 256
         self.max_payload_bytes = 1 << 30
         self._load = load
-        self._modules: OrderedDict[str, tuple[Module, int]] = OrderedDict()
+        self._modules: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._hits = self._misses = self._evictions = self._bytes = 0
         self._lock = threading.Lock()
 
     def get(self, artifact: KernelCallArtifact) -> Module:
-        digest = artifact.sha256
+        return self.keep(artifact.sha256, lambda: self._load(artifact), artifact.size)
+
+    def keep(self, key: Hashable, make: Callable[[], T], size: int) -> T:
         with self._lock:
-            if digest in self._modules:
+            if key in self._modules:
                 self._hits += 1
-                self._modules.move_to_end(digest)
-                return self._modules[digest][0]
+                self._modules.move_to_end(key)
+                return cast(T, self._modules[key][0])
         # Fetching and loading can take seconds, which other threads' kernels need not wait for.
-        loaded = self._load(artifact.payload), artifact.size
+        loaded, dropped = (make(), max(size, 0)), []
         with self._lock:
             self._misses += 1
-            kept = self._modules.setdefault(digest, loaded)
-            self._bytes += artifact.size if kept is loaded else 0
+            kept = self._modules.setdefault(key, loaded)
+            self._bytes += loaded[1] if kept is loaded else 0
             while len(self._modules) > self.max_modules or self._bytes > self.max_payload_bytes:
-                self._bytes -= self._modules.popitem(last=False)[1][1]
+                dropped.append(self._modules.popitem(last=False)[1])  # Their finalisers run outside the lock.
+                self._bytes -= dropped[-1][1]
                 self._evictions += 1
-        return kept[0]
+        return cast(T, kept[0])
 
     def stats(self) -> CacheStats:
         with self._lock:

@@ -1,9 +1,13 @@
 """One backend with its pools and module cache. A process has one of these for each device that it uses."""
 
+import atexit
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple, cast
 
 from kerndex.formats.keys import split_backend
+from kerndex.launch import plugins
 from kerndex.launch.backend import Backend
 from kerndex.launch.machine import import_backend
 from kerndex.launch.modules import ModuleCache
@@ -18,17 +22,34 @@ class Runtime(NamedTuple):
 
 
 _runtimes: dict[tuple[str, int], Runtime] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
+
+
+@cache
+def opener(kind: str) -> Callable[[int], Backend]:
+    """Imports all that a backend needs, and touches no device."""
+    if kind in plugins.BUILT_IN:
+        return cast("Callable[[int], Backend]", import_backend(kind).open_backend)
+    from kerndex.launch.outside import Adapter
+
+    return partial(Adapter, kind, plugins.load_factory(kind))
 
 
 def runtime(name: str) -> Runtime:
-    """The runtime for "cpu", "cuda" or "cuda:N". This is the first point at which a device is touched."""
+    """The runtime for a name such as "cpu" or "cuda:1". This is the first point at which a device is touched."""
     key = kind, index = split_backend(name)
     with _lock:
         if key not in _runtimes:
-            backend: Backend = import_backend(kind).open_backend(index)
+            backend = opener(kind)(index)
             pool = BufferPool(backend.memory, backend.synchronize)
             same = backend.host_memory is backend.memory
             host_pool = pool if same else BufferPool(backend.host_memory, backend.synchronize)
             _runtimes[key] = Runtime(backend, pool, host_pool, ModuleCache(backend.load))
+            if kind not in plugins.BUILT_IN:
+                atexit.register(_let_go, key)
         return _runtimes[key]
+
+
+def _let_go(key: tuple[str, int]) -> None:
+    """While an outside backend's modules are still whole, since its state may have finalisers that need them."""
+    _runtimes.pop(key).modules.clear()

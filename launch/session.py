@@ -1,15 +1,16 @@
 """What `registry.on(...)` and `kerndex.connect(...)` have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
 
 from kerndex.formats.contract import Shape, check_shape
+from kerndex.formats.derivatives import choose_derivative
 from kerndex.formats.dtypes import BY_ANY_NAME, DTYPES, DType
-from kerndex.formats.errors import ArgumentMismatch, about
+from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
 from kerndex.formats.keys import PIPELINE, Version
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
@@ -28,6 +29,16 @@ class Session(ABC):
     def kernel(self, target: str, version: Version = None) -> Kernel:
         """Load the variant that suits the device best. No version means the latest."""
         return make_kernel(self._executor(target, version), self._batches)
+
+    def derivative(self, target: str, kind: str, wrt: str | Collection[str] | None = None) -> Kernel:
+        """Load a kernel's "vjp" or "jvp": one with respect to these inputs, or else to as many as there can be."""
+        primal = self._executor(target, None).variant
+        link = choose_derivative(primal.key.name, primal.derivatives, kind, [wrt] if isinstance(wrt, str) else wrt)
+        if (kernel := self.kernel(link.kernel)).variant.derivative != link:
+            raise InvalidArtifact(
+                f"{link.primal} lists {link.kernel} as its {kind}, which that kernel does not confirm"
+            )
+        return kernel
 
     def pipeline(
         self,

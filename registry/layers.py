@@ -106,10 +106,13 @@ class Layers(Source):
 
 
 def newest(history: Sequence[KernelCallArtifact]) -> list[KernelCallArtifact]:
-    """The last build of each variant, with the signatures of every time that it was given."""
+    """The last build of each variant, with the signatures and derivatives of every time that it was given."""
     last = {(each.format, portability(each.format, each.arch)): each for each in history}
     chosen = [last[place] for place in sorted(last)]
-    return chosen if len(last) == len(history) else [_fully_signed(each, history) for each in chosen]
+    chosen = chosen if len(last) == len(history) else [_fully_signed(each, history) for each in chosen]
+    links = {link.kernel: link for each in history if "derivatives" in each.record for link in each.variant.derivatives}
+    listed = [links[name].to_data("kernel") for name in sorted(links)]
+    return [_amended(each, derivatives=listed) for each in chosen] if links else chosen
 
 
 def _fully_signed(artifact: KernelCallArtifact, history: Sequence[KernelCallArtifact]) -> KernelCallArtifact:
@@ -117,10 +120,12 @@ def _fully_signed(artifact: KernelCallArtifact, history: Sequence[KernelCallArti
     for each in history:
         if "signatures" in each.record and is_same_build(each, artifact):
             merged = {key: merged[key] for key in merged if key not in signatures(each)} | signatures(each)
-    if merged == signatures(artifact):
-        return artifact
-    kept = dict(sorted([*merged.items()][-MAX_SIGNATURES:]))
-    return FetchedArtifact({**artifact.record, "signatures": kept}, lambda _: artifact.stored())
+    return _amended(artifact, signatures=dict(sorted([*merged.items()][-MAX_SIGNATURES:]))) if merged else artifact
+
+
+def _amended(artifact: KernelCallArtifact, **notes: object) -> KernelCallArtifact:
+    record = {**artifact.record, **notes}
+    return artifact if record == artifact.record else FetchedArtifact(record, lambda _: artifact.stored())
 
 
 def _merged(*sorted_keys: Iterator[Key]) -> Iterator[Key]:

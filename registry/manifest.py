@@ -11,13 +11,19 @@ from pydantic_core import ErrorDetails
 
 from kerndex.formats.contract import Contract
 from kerndex.formats.errors import InvalidArtifact, about, suggest
-from kerndex.formats.keys import FORMATS, PIPELINE, Key
+from kerndex.formats.keys import FORMATS, PIPELINE, Key, check_format
 from kerndex.formats.params import MAX_NESTING
 from kerndex.registry.files import open_input
 from kerndex.registry.layout import MAGIC
 from kerndex.registry.toolchain import HOST_LEVELS
 
 Axes = Annotated[list[Any], BeforeValidator(lambda axes: [axes] if isinstance(axes, int | str) else axes)]
+
+_SAMPLES = {
+    "requires": "features = [...]",
+    "reference": 'kernel = "demo.ref.v1", ulp = 4',
+    "derivative": 'kind = "vjp", primal = "demo.energy.v1", wrt = ["v"]',
+}
 
 
 class _Table(BaseModel):
@@ -74,6 +80,12 @@ class Inputs(_Table):
     shape: list[Any] | None = None
 
 
+class Derivative(_Table):
+    kind: str
+    primal: str
+    wrt: list[str]
+
+
 class _Named(_Table):
     target: str
     version: int
@@ -83,6 +95,7 @@ class _Named(_Table):
     where: list[str] = []
     reference: Reference | None = None
     inputs: dict[str, Inputs] = {}
+    derivative: Derivative | None = None
 
 
 class Kernel(_Named, _Launch):
@@ -185,8 +198,8 @@ def _recipes(kernel: Kernel, folder: Path, origin: str) -> Iterator[Recipe]:
         label = f"{name}, build {number}"
         if build.format == PIPELINE:
             raise InvalidArtifact(f"{label}: a pipeline is not a build; write it under [[pipeline]]")
-        if build.format not in FORMATS:
-            raise InvalidArtifact(f"{label}: unknown format {build.format!r}; {suggest(build.format, FORMATS)}")
+        with about(label):
+            check_format(build.format)
         if [build.source, build.file, build.payload].count(None) != 2:
             inline = "" if origin else " or payload (its bytes)"
             raise InvalidArtifact(f"{label}: give either source (to compile) or file (already built){inline}")
@@ -232,7 +245,7 @@ def _explain(problem: ErrorDetails, document: dict[str, Any], first: int) -> str
         if table is Kernel and name in Build.model_fields:
             return f"{place}{name} belongs under [[kernel.build]]"
         inner: dict[str | int, type[_Table]] = {"bounds": Bounds, "requires": Requires}
-        inner |= {"reference": Reference, "inputs": Inputs}
+        inner |= {"reference": Reference, "inputs": Inputs, "derivative": Derivative}
         known = (inner[steps[0]] if len(steps) > 1 else table).model_fields
         return f"{place}unknown key {name!r}; {suggest(steps[-1], known)}"
     if name in ("kernel", "pipeline", "build"):
@@ -241,8 +254,6 @@ def _explain(problem: ErrorDetails, document: dict[str, Any], first: int) -> str
     if name == "arch":
         expected = "it should be a string or a list of strings"
     elif problem["type"] == "model_type":
-        sample = {"requires": "features = [...]", "reference": 'kernel = "demo.ref.v1", ulp = 4'}.get(
-            name, "max = 1024"
-        )
+        sample = _SAMPLES.get(name, "max = 1024")
         expected = f"it should be a table such as {{ {sample} }}"
     return f"{place}{name}: {expected}, not {problem['input']!r:.60}"

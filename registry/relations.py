@@ -1,9 +1,10 @@
-"""Checks what the kernels of one build say of each other: a pipeline's stages, and a kernel's reference."""
+"""Checks what the kernels of one build say of each other: a pipeline's stages, a reference, a derivative's primal."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+from kerndex.formats.derivatives import Derivative, Pairing
 from kerndex.formats.errors import InvalidArtifact, about, suggest
-from kerndex.formats.keys import Name
+from kerndex.formats.keys import Name, parse_versioned
 from kerndex.formats.linking import check_nesting, count_launches, link, probe_shapes
 from kerndex.formats.variant import Variant
 from kerndex.registry.planning import Step
@@ -47,7 +48,28 @@ def related(steps: list[Step], declared: Collection[Name]) -> list[Step]:
             if judge and judge in contracts and contracts[judge].args != variant.contract.args:
                 theirs = ", ".join(map(str, contracts[judge].args))
                 raise InvalidArtifact(f"reference: {judge[0]}.v{judge[1]} must have the same args, but has {theirs}")
-    return [step for step in steps if step.variant.key[:2] in by_name]
+    derivatives = _derivatives(by_name)
+    return [_linked(step, derivatives.get(step.variant.key.name)) for step in steps if step.variant.key[:2] in by_name]
+
+
+def _derivatives(by_name: Mapping[Name, Step]) -> dict[str, list[Derivative]]:
+    """By primal."""
+    found: dict[str, list[Derivative]] = {}
+    for step in by_name.values():
+        if (derivative := step.variant.derivative) and (primal := by_name.get(parse_versioned(derivative.primal))):
+            with about(step.recipe.label), about("derivative"):
+                Pairing(derivative, primal.variant.contract, step.variant.contract)
+            found.setdefault(derivative.primal, []).append(derivative)
+    return found
+
+
+def _linked(step: Step, derivatives: list[Derivative] | None) -> Step:
+    """A primal's record lists its derivatives, so that finding them takes no search."""
+    if not derivatives:
+        return step
+    step.variant.derivatives = sorted(derivatives)
+    fields = {**step.recipe.fields, "derivatives": step.variant.to_data()["derivatives"]}
+    return step._replace(recipe=step.recipe._replace(fields=fields))
 
 
 def _mentions(variant: Variant) -> Iterator[tuple[str, Name]]:
@@ -55,3 +77,5 @@ def _mentions(variant: Variant) -> Iterator[tuple[str, Name]]:
         yield f"stage {stage.number}", (stage.target, stage.version)
     if variant.reference and variant.reference.kernel:
         yield "reference", variant.reference.kernel
+    if variant.derivative:
+        yield "derivative", parse_versioned(variant.derivative.primal)

@@ -135,14 +135,14 @@ def open_with_segments(path: Path) -> Layers:
 
 
 def _changes(old: list[KernelCallArtifact], new: list[KernelCallArtifact]) -> dict[tuple[str, str], Change]:
-    """A push takes nothing away: neither a variant that it lacks, nor a signature."""
-    given = {(each.format, each.arch): each for each in new}
+    """A push takes nothing away: neither a variant that it lacks, nor a signature, nor a derivative."""
+    had, given = ({(each.format, each.arch): each for each in kernel} for kernel in (old, new))
 
     def adds_nothing(change: Change) -> bool:
-        if change.kind == "notes" and change.fields.keys() == {"signatures"}:
-            return (
-                signatures(given[change.format, change.arch]).items() <= (change.fields["signatures"][0] or {}).items()
-            )
+        if change.kind == "notes" and change.fields.keys() <= {"signatures", "derivatives"}:
+            artifact, before = given[change.format, change.arch], had[change.format, change.arch]
+            has_derivatives = {*artifact.variant.derivatives} <= {*before.variant.derivatives}
+            return has_derivatives and signatures(artifact).items() <= signatures(before).items()
         return change.kind == "removed"
 
     return {(change.format, change.arch): change for change in compare(old, new) if not adds_nothing(change)}

@@ -13,7 +13,8 @@ from kerndex.registry.source import Source
 
 
 class Selection:
-    """Named kernels, and those under some prefixes; with neither, all. A pipeline brings its stages.
+    """Named kernels, and those under some prefixes; with neither, all. A pipeline brings its stages, and a
+    named kernel its derivatives.
 
     With `arches`, only the variants for those.
     """
@@ -26,6 +27,7 @@ class Selection:
         self._prefixes = sorted(outermost) if names or prefixes else [""]
         named = {kernel[0].key[:2]: kernel for kernel in map(source.artifacts, names)}
         if self._prefixes != [""]:
+            named |= {each[0].key[:2]: each for kernel in named.values() for each in source.derivatives(kernel)}
             keys = (key for prefix in self._prefixes for key in source.keys(prefix) if key.format == PIPELINE)
             for kernel in [*named.values(), *(source.artifacts(*key[:2]) for key in keys)]:
                 named |= {part[0].key[:2]: part for part in source.parts(kernel)}

@@ -106,6 +106,20 @@ class Source(ABC):
                 pending.append(part[0])
                 yield part
 
+    def derivatives(self, kernel: Sequence[KernelCallArtifact]) -> Iterator[list[KernelCallArtifact]]:
+        """The kernels that are its derivatives, and theirs in turn, as far as this source has them."""
+        pending, seen = [kernel], {kernel[0].key.name}
+        while pending:
+            for link in pending.pop()[0].variant.derivatives:
+                try:
+                    found = [] if link.kernel in seen else self.variants(*split_name(link.kernel))
+                except Untrusted:
+                    continue
+                if found and found[0].variant.derivative == link:
+                    seen.add(link.kernel)
+                    pending.append(found)
+                    yield found
+
     def choose(self, kernel: Sequence[KernelCallArtifact], device: "Device") -> KernelCallArtifact:
         """The variant that a launch on `device` takes. A pipeline runs only where every stage does."""
         from kerndex.formats.choice import rank

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kerndex.formats.errors import Overloaded, Unavailable
-from kerndex.launch.machine import import_backend
+from kerndex.launch import plugins
 from kerndex.service import landlock, seccomp
 
 _VARIABLES = """
@@ -49,13 +49,12 @@ def settle_environment() -> None:
 
 @contextmanager
 def confining(kind: str, readable: Iterable[str]) -> Iterator[None]:
-    """Open the backend inside.
+    """Import the backend before, since nothing can be found on sys.path afterwards; and open it inside.
 
     Files are given up first, since Landlock binds only threads that start later; system calls last, since the CUDA
     driver needs more of them to start than to run.
     """
-    import_backend(kind)  # Nothing can be found on sys.path afterwards.
-    python = _python_folders()
+    python = _python_folders(kind)
     allowed = dict.fromkeys([*_SYSTEM.split(), *python, *_library_path(), *readable], landlock.READ)
     _find_now_and_load_later("ml_dtypes")
     allowed["/dev/null"] = landlock.WRITE
@@ -114,10 +113,10 @@ def _find_now_and_load_later(name: str) -> None:
         spec.loader.exec_module(module)
 
 
-def _python_folders() -> list[str]:
+def _python_folders(kind: str) -> list[str]:
     """Those whose modules are imported when first used; and the libraries of a Python that brings its own."""
     own = [sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "lib")]
-    specs = filter(None, map(importlib.util.find_spec, ("numpy", "ml_dtypes", "cuda")))
+    specs = filter(None, map(importlib.util.find_spec, ("numpy", "ml_dtypes", "cuda", *plugins.packages(kind))))
     return [*own, *(folder for spec in specs for folder in spec.submodule_search_locations or ())]
 
 

@@ -16,7 +16,10 @@ _NAME = Annotated[str, msgspec.Meta(max_length=1000)]
 
 
 class LaunchRequest(msgspec.Struct, forbid_unknown_fields=True):
-    backend: Annotated[str, msgspec.Meta(max_length=100, description='"cpu", "cuda" or "cuda:N"', examples=["cpu"])]
+    backend: Annotated[
+        str,
+        msgspec.Meta(max_length=100, description='"cpu", "cuda", "cuda:N", or one that is installed', examples=["cpu"]),
+    ]
     args: msgspec.Raw = msgspec.Raw()
     """Left as bytes: making objects of a large array would hold up every other request."""
     deadline: Annotated[float, msgspec.Meta(gt=0, le=wire.MAX_DEADLINE, description="Seconds")] = wire.DEFAULT_DEADLINE

@@ -8,6 +8,7 @@ from time import monotonic
 from kerndex.formats.errors import LimitExceeded, Overloaded
 from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import may_have_gpu
+from kerndex.launch.plugins import check_known
 from kerndex.service import status, wire
 from kerndex.service.budget import Budget
 from kerndex.service.crew import Crew
@@ -43,6 +44,7 @@ class Supervisor:
         kind, index = split_backend(backend)
         name = f"{kind}:{index}" if index else kind
         if name not in self.crews:
+            check_known(kind)
             self.crews[name] = Crew(name, self._holdings, self._settings, self.tally, self.budget)
         return self.crews[name]
 

@@ -23,6 +23,7 @@ from kerndex.formats.errors import Error, KernelCrashed, Unavailable
 from kerndex.formats.keys import Key, split_backend
 from kerndex.launch.local import LocalSession
 from kerndex.launch.machine import end_with_parent
+from kerndex.launch.runtime import opener
 from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.attendant import Attendant
@@ -68,7 +69,8 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
         os.set_inheritable(descriptor, False)
     control, page = Channel(socket.socket(fileno=control_fd)), status.Page(status_fd)
     try:
-        with nullcontext() if terms["readable"] is None else confining(split_backend(backend)[0], terms["readable"]):
+        opener(kind := split_backend(backend)[0])
+        with nullcontext() if terms["readable"] is None else confining(kind, terms["readable"]):
             session = LocalSession(_Supervisor(control), backend)
             os.nice(_NICENESS)
     except Error as error:

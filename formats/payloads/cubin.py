@@ -36,7 +36,7 @@ class Cubin(Payload):
     def __init__(self, data: bytes) -> None:
         if data.startswith(_FATBIN):
             raise InvalidArtifact("it is a fat binary; take the cubins out with `cuobjdump -xelf all`")
-        elf = Elf(data)
+        elf = self._elf = Elf(data)
         if elf.machine != _EM_CUDA:
             raise InvalidArtifact(f"it is not a cubin: its ELF machine is {elf.machine}")
         sections = {section.name: section for section in elf.sections}
@@ -62,6 +62,9 @@ class Cubin(Payload):
                     position, bits = struct.unpack("<4xH2xI", value)
                 sizes[position] = bits >> 18 if number == _PARAMETER else bits & 0xFFFF
         return Signature(tuple(Parameter(Type(f"{size} bytes", size, OPAQUE)) for _, size in sorted(sizes.items())))
+
+    def variable(self, name: str) -> bytes | None:
+        return self._elf.variable(SYMTAB, name)
 
     def demands(self, symbol: str) -> Demands:
         found = dict(_attributes(self._infos[symbol]))

@@ -14,17 +14,18 @@ from kerndex.formats.errors import InvalidArtifact
 SYMTAB, DYNAMIC, DYNSYM, VERSYM = 2, 6, 11, 0x6FFFFFFF
 LOCAL, GLOBAL, WEAK, UNIQUE = 0, 1, 2, 10
 FUNCTION, INDIRECT_FUNCTION = 2, 10
-SYMBOL = struct.Struct("<IBBHQ8x")
-"""Name, binding and type, other, section, address."""
+SYMBOL = struct.Struct("<IBBHQQ")
+"""Name, binding and type, other, section, address, size."""
 
 _HEADER = struct.Struct("<8xB7xHH20xQI8xHH")
-_SECTION = struct.Struct("<II16xQQI20x")
+_SECTION = struct.Struct("<II8xQQQI20x")
 _ELSEWHERE = 0xFFFF
 
 
 class Section(NamedTuple):
     name: str
     kind: int
+    address: int
     offset: int
     size: int
     link: int
@@ -49,7 +50,7 @@ class Elf:
             # With too many sections for the header's fields, the first section holds the two numbers.
             *_, many, link = _SECTION.unpack_from(data, table)
             rows = [_SECTION.unpack_from(data, table + _SECTION.size * i) for i in range(count or many)]
-            start = rows[link if names == _ELSEWHERE else names][2]
+            start = rows[link if names == _ELSEWHERE else names][3]
             self.sections = [Section(self._string(start + name), *rest) for name, *rest in rows]
 
     def contents(self, section: Section) -> bytes:
@@ -72,8 +73,19 @@ class Elf:
             start = self.sections[table.link].offset
             return [
                 Symbol(self._string(start + name), info >> 4, info & 15, other, section != 0, address)
-                for name, info, other, section, address in SYMBOL.iter_unpack(self.contents(table))
+                for name, info, other, section, address, _ in SYMBOL.iter_unpack(self.contents(table))
             ]
+
+    def variable(self, kind: int, name: str) -> bytes | None:
+        """What a variable in this kind of symbol table starts as."""
+        if not (table := self.of_kind(kind)):
+            return None
+        with whole():
+            for spelled, _, _, index, address, size in SYMBOL.iter_unpack(self.contents(table)):
+                if index and self.string(table, spelled) == name:
+                    start = address - self.sections[index].address
+                    return self.contents(self.sections[index])[start : start + size]
+        return None
 
     def _string(self, start: int) -> str:
         return self._data[start : self._data.index(0, start)].decode(errors="replace")

@@ -40,7 +40,7 @@ class Library(Payload):
     """`is_described` says that it was compiled with full debug information, just for that."""
 
     def __init__(self, data: bytes, is_described: bool = False) -> None:
-        file = elf.Elf(data)
+        file = self._elf = elf.Elf(data)
         if file.machine not in _FAMILIES:
             raise InvalidArtifact(f"it is not for x86-64 or aarch64: its ELF machine is {file.machine}")
         self.arch, self.is_relocatable = _FAMILIES[file.machine], file.kind == _RELOCATABLE
@@ -81,6 +81,9 @@ class Library(Payload):
 
     def signature(self, symbol: str) -> None:
         return None
+
+    def variable(self, name: str) -> bytes | None:
+        return self._elf.variable(elf.SYMTAB if self.is_relocatable else elf.DYNSYM, name)
 
     def prototype(self, symbol: str) -> Signature | None:
         if not self._prototypes:

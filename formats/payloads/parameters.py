@@ -11,6 +11,8 @@ from kerndex.formats.variant import Variant
 
 # C has no names for these, so it holds their bits in an integer of either sign.
 _AS_BITS = {"bool": 8, "f8e4m3": 8, "f8e5m2": 8, "f16": 16, "bf16": 16}
+_AFTER_POINTERS = {"params": (4,), "range": (8, 8, 8)}
+"""The sizes of the integers that these ABIs pass after the array."""
 _IN_REGISTERS = 16
 """A larger struct goes in memory, whatever its members are."""
 
@@ -37,9 +39,11 @@ class Fitting:
         if signature.is_variadic:
             raise InvalidArtifact("it takes a variable number of parameters")
         params, taken = self._variant.params, list(signature.parameters)
-        if self._variant.abi == "params":
-            if [(each.type.size, each.type.kind[0] in "iu") for each in taken] != [(8, False), (4, True)]:
-                raise InvalidArtifact(f'it takes ({_list(taken)}), but abi = "params" passes (void* const*, int32_t)')
+        if (abi := self._variant.abi) in _AFTER_POINTERS:
+            found, sizes = [(each.type.size, each.type.kind[0] in "iu") for each in taken], _AFTER_POINTERS[abi]
+            if found != [(8, False), *((size, True) for size in sizes)]:
+                passed = ", ".join(f"int{8 * size}_t" for size in sizes)
+                raise InvalidArtifact(f'it takes ({_list(taken)}), but abi = "{abi}" passes (void* const*, {passed})')
             return
         if self._variant.abi == "grid":
             if not taken or not _may_be_grid(taken.pop().type):

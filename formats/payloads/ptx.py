@@ -119,6 +119,15 @@ class Ptx(Payload):
     def prototype(self, symbol: str) -> Signature | None:
         return self._prototypes.find(symbol) if self._is_described else None
 
+    def variable(self, name: str) -> bytes | None:
+        array = rf"\.[bus](8|16|32|64)\s++{re.escape(name)}\s*+\[\s*+([0-9]{{1,4}})\s*+\]\s*+=\s*+\{{([^{{}};]*+)\}}"
+        if not (match := re.search(array, self._text)):
+            return None
+        size, values = int(match[1]) // 8, map(_integer, re.findall(_NUMBER, match[3]))
+        # Zeros at the end are left out.
+        data = b"".join((value % 256**size).to_bytes(size, "little") for value in values)
+        return data.ljust(size * int(match[2]), b"\0")
+
     def demands(self, symbol: str) -> Demands:
         directives = self._entries[symbol].directives
         block, most, cluster = (_extents(name, directives) for name in ("reqntid", "maxntid", "reqnctapercluster"))

@@ -88,6 +88,10 @@ class Payload(ABC):
         """The entry as its source declares it, from debug information."""
         return None
 
+    @abstractmethod
+    def variable(self, name: str) -> bytes | None:
+        """What a global array starts as."""
+
     def demands(self, symbol: str) -> Demands:
         return Demands()
 

@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
+from kerndex.formats.derivatives import Derivative, Pairing
 from kerndex.formats.errors import ArgumentMismatch, Error, KernelCrashed, LimitExceeded
 from kerndex.formats.keys import Key
 from kerndex.formats.trials import Reference
@@ -14,6 +15,7 @@ from kerndex.formats.variant import Variant
 from kerndex.launch.binder import Kernel
 from kerndex.launch.conformance import data, judging, trial
 from kerndex.launch.conformance.cases import Case
+from kerndex.launch.conformance.probing import Point
 from kerndex.launch.conformance.worker import Outcome, Program
 from kerndex.launch.local import LocalSession
 from kerndex.launch.machine import end_with_parent
@@ -52,18 +54,14 @@ class _Bench:
         return Outcome()
 
     def run(self, label: str, case: Case, is_reference: bool, within: Reference | None) -> Outcome:
+        """A reference's outputs are kept; another's are held against those, `within` a tolerance."""
         session, kernel = self._kernels[label]
-        try:
-            if self._case != case:
-                self._given, self._expected = {}, {}
-                self._given, self._case = data.arguments(self._subject, case), case
-            # A reference need not work in place itself.
-            is_apart = frozenset(case.in_place) not in kernel.contract.in_place
-            outputs = trial.run_guarded(session, kernel, case._replace(in_place=()) if is_apart else case, self._given)
-        except trial.Fault as fault:
-            return Outcome(fault.kind, fault.detail)
-        except (ArgumentMismatch, LimitExceeded) as error:
-            return Outcome("refused", str(error))
+        if self._case != case:
+            self._given, self._expected = {}, {}
+            self._given, self._case = data.arguments(self._subject, case), case
+        # A reference need not work in place itself.
+        is_apart = frozenset(case.in_place) not in kernel.contract.in_place
+        outputs = trial.run_guarded(session, kernel, case._replace(in_place=()) if is_apart else case, self._given)
         if is_reference:
             self._expected = outputs
         for name, arg in kernel.contract.buffers.items():
@@ -75,6 +73,16 @@ class _Bench:
                 return Outcome("mismatch", detail)
         return Outcome()
 
+    def estimate(self, label: str, case: Case, record: Mapping[str, Any]) -> Outcome:
+        """The slopes of a primal that the derivative with this record is to give."""
+        primal, derivative = self._kernels[label][1], Variant(record)
+        self._pairing = Pairing(cast(Derivative, derivative.derivative), primal.contract, derivative.contract)
+        self._point = Point(primal, self._subject, case, self._pairing)
+        return Outcome()
+
+    def differentiate(self, label: str, case: Case) -> Outcome:
+        return Outcome(detail=" ".join(self._point.check(self._kernels[label][1])))
+
 
 def _serve(connection: Connection) -> None:
     end_with_parent()
@@ -83,8 +91,12 @@ def _serve(connection: Connection) -> None:
         verb, *operands = connection.recv()
         try:
             outcome = getattr(bench, verb)(*operands)
+        except trial.Fault as fault:
+            outcome = Outcome(fault.kind, fault.detail)
         except Error as error:
-            outcome = Outcome("crashed" if isinstance(error, KernelCrashed) else "error", str(error))
+            is_refusal = verb != "load" and isinstance(error, ArgumentMismatch | LimitExceeded)
+            kind = "refused" if is_refusal else "crashed" if isinstance(error, KernelCrashed) else "error"
+            outcome = Outcome(kind, str(error))
         connection.send((*outcome,))
 
 

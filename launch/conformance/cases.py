@@ -32,6 +32,8 @@ class Case(NamedTuple):
     omitted: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
     """An input and an output that are one array."""
+    is_of_primal: bool = False
+    """Whether these are the arguments of a derivative's primal."""
 
     def __str__(self) -> str:
         parts = [f"{name} = {value}" for name, value in self.sizes.items()]
@@ -151,6 +153,5 @@ class Cases:
 
 def case_shapes(contract: Contract, inputs: Mapping[str, Range], sizes: Mapping[str, int]) -> dict[str, Shape]:
     stated = {name: each.shape for name, each in inputs.items() if each.shape is not None}
-    return shapes_for(contract, sizes) | {
-        name: (*(max(axis.evaluate(sizes), 0) for axis in stated[name]),) for name in stated
-    }
+    shapes = {name: (*(max(axis.evaluate(sizes), 0) for axis in stated[name]),) for name in stated}
+    return shapes_for(contract, sizes) | shapes | {name: shapes[like] for name, like in contract.likes.items()}

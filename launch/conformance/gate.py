@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from kerndex.formats.trials import Reference
 from kerndex.launch.conformance.cases import Case, Cases
-from kerndex.launch.conformance.subjects import Artifacts, Subject
-from kerndex.launch.conformance.worker import Outcome, Program, Worker
+from kerndex.launch.conformance.subjects import Subject
+from kerndex.launch.conformance.worker import Outcome, Worker, program
 
+UNJUDGED = "only its use of memory was checked; it has no other build, and names no reference"
 _REFERENCE = "reference"
 _NARROWING_TRIES = 200
 _QUICK_BYTES = 1 << 20
@@ -46,8 +47,8 @@ class Examination:
         judging = [*map(str, subject.reference)]
         self._itself = next((label for label, each in self._variants.items() if [*map(str, each)] == judging), None)
         """The variant that is the reference."""
-        programs = {label: (backend, _program(variant)) for label, variant in self._variants.items()}
-        worker.begin(first.record, programs | {_REFERENCE: ("cpu", _program(subject.reference))})
+        programs = {label: (backend, program(variant)) for label, variant in self._variants.items()}
+        worker.begin(first.record, programs | {_REFERENCE: ("cpu", program(subject.reference))})
 
     def results(self, is_reference: bool) -> Iterator[tuple[Result, Case | None]]:
         """`is_reference` tells that some kernel names this one as its judge."""
@@ -163,11 +164,4 @@ class Examination:
             return result, None
         if is_reference or len(self._subject.kernel) > 1 or artifact.variant.stages:
             return result._replace(status="reference"), None
-        return result._replace(
-            status="unchecked",
-            reason="only its use of memory was checked; it has no other build, and names no reference",
-        ), None
-
-
-def _program(artifacts: Artifacts) -> Program:
-    return [(each.record, bytes(each.payload)) for each in artifacts]
+        return result._replace(status="unchecked", reason=UNJUDGED), None

@@ -3,19 +3,25 @@
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from kerndex.formats.trials import Reference
+from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.launch.conformance.cases import Case
 from kerndex.launch.machine import signal_name
 
 _LOAD_SECONDS = 120.0
 _SECONDS_PER_BYTE = 1e-7
+_MANY = 10
+"""The deadlines that the many small launches of an estimate get together."""
 
 Program = list[tuple[Mapping[str, Any], bytes]]
 """A variant's record and payload, and then those of a pipeline's stages."""
+
+
+def program(artifacts: Iterable[KernelCallArtifact]) -> Program:
+    return [(each.record, bytes(each.payload)) for each in artifacts]
 
 
 class Outcome(NamedTuple):
@@ -36,8 +42,8 @@ class Worker:
         """Turn to another kernel. `programs` are by label, with their backend. A new process is given them again."""
         self._subject, self._programs, self._loaded = record, programs, set()
 
-    def ask(self, label: str, case: Case, is_reference: bool, within: Reference | None) -> Outcome:
-        """Run a case. A reference's outputs are kept; another's are held against those, `within` a tolerance."""
+    def ask(self, label: str, case: Case, *operands: Any, verb: str = "run") -> Outcome:
+        """Have one of the bench's methods try a case on a program."""
         if not self._loaded:
             self._exchange(_LOAD_SECONDS, "begin", self._subject)
         if label not in self._loaded:
@@ -45,9 +51,8 @@ class Worker:
                 return outcome
             self._loaded.add(label)
         # Making and comparing the data is not the kernel's time.
-        outcome = self._exchange(
-            self._deadline + case.size * _SECONDS_PER_BYTE, "run", label, case, is_reference, within
-        )
+        seconds = (self._deadline + case.size * _SECONDS_PER_BYTE) * (_MANY if verb == "estimate" else 1)
+        outcome = self._exchange(seconds, verb, label, case, *operands)
         if outcome.kind in ("out_of_bounds", "crashed", "float_mode"):
             self.close()  # Nothing more that it says could be trusted.
         return outcome

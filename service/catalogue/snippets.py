@@ -70,11 +70,7 @@ class _Example:
         shapes = {name: (4,) * len(arg.shape) for name, arg in contract.buffers.items() if arg.shape is not None}
         with suppress(Error):
             shapes = shapes_for(contract, self._values)
-        given = {
-            name: shapes.get(name, (4,))
-            for name, arg in contract.buffers.items()
-            if not arg.optional and (arg.is_read or arg.shape is None)
-        }
+        given = {name: shapes.get(name, (4,)) for name, arg in contract.buffers.items() if arg.is_required}
         inferred = {axis.name for name in given for axis in contract.buffers[name].shape or ()}
         # A dimension that only an output shows is no argument, so then the output must be given.
         for name, arg in contract.buffers.items():

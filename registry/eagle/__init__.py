@@ -1,0 +1,1 @@
+"""Turns eagle plugin bundles into kernels. Their libraries are read as data, and never loaded."""
