@@ -15,6 +15,7 @@ SUITES = (
     "cold",
     "sharing",
     "cuda",
+    "plugins",
     "library",
     "model",
     "wide",

@@ -87,7 +87,7 @@ class Pairing:
 
     def arguments(self, call: Mapping[str, Any], seeds: Mapping[str, Any]) -> dict[str, Any]:
         """The derivative's inputs, from the primal's arguments and dimensions, and the seeds by the primal's names."""
-        seeded = {name: seeds[theirs] for name, theirs in self.seeds.items()}
+        seeded = {name: seeds.get(theirs) for name, theirs in self.seeds.items()}
         return {name: call.get(name) for name in self.shared} | seeded
 
     def _check(self, arg: BufferArg | ScalarArg, known: list[str]) -> None:

@@ -89,6 +89,16 @@ PROBES = [
         "threads", ["ids: out i64[n]", "n: u32", "microseconds: u32"], builds=[{**CPU_ONLY, "abi": "grid"}], grid=["n"]
     ),
     probe("packed", SCALE, builds=[{**CPU_ONLY, "abi": "params", "count": "n"}], params=["x", "y", "a"]),
+    probe(
+        "ranged",
+        ["hits: zeroed u32[n]", "n: u32"],
+        builds=[{**CPU_ONLY, "abi": "range", "count": "n"}],
+        params=["hits"],
+        grid=["ceil_div(n, 7)"],
+        block=[7],
+    ),
+    probe("defaults", ["x: in f32[n] = 2.5", "bias: in f32[n] = 0", "y: inout f32[n] = -1", "n: u32"], "add_bias"),
+    probe("alike", ["x: in u8[*]", "y: out u8[*x]"], "copy_bytes", params=["ptr: x", "ptr: y", "u64: 1"]),
     probe("leave", ["status: i32"], builds=[CPU_ONLY]),
     *(probe(name, ["y: inout i32[1]"], builds=[TROUBLE]) for name in TROUBLES),
     probe("attempt", ["result: out i32[1]", "text: in u8[*]", "what: i32", "number: i32"], builds=[TROUBLE]),
@@ -105,3 +115,44 @@ PROBES = [
     ),
     probe("needs_more", ["y: out i32[1]"], "write_one", [CPU], requires={"features": ["telepathy"]}),
 ]
+
+
+WAVE_BUGS = ["right", "scaled", "one_element", "scalar", "forgets_an_output", "kink", "not_a_number"]
+
+
+def waves(precision, bugs=WAVE_BUGS[:1], formats=("cpu_object", "cuda_ptx")):
+    """PRECISION.wave, and for each bug a VJP and a JVP of it."""
+    real, primal = "double" if precision == "f64" else "float", f"{precision}.wave"
+
+    def kernel(target, entry, buffers, scalars="", **fields):
+        args = [f"{name}: {access} {precision}[n]" for name, access in map(str.split, buffers.split(","))]
+        common = {"source": str(KERNELS / "waves.c"), "entry": entry}
+        flags = {"cpu_object": [f"-DREAL={real}"], "cuda_ptx": [f"-DREAL={real}", "-x", "cu"]}
+        return {
+            "target": target,
+            "version": 1,
+            "args": [*args, "n: u32", *(f"{name}: {precision}" for name in ["a", *scalars.split()])],
+            "block": [64],
+            "reference": {"atol": 1e-5},
+            **fields,
+            "build": [{"format": format, "flags": flags[format], **common} for format in formats],
+        }
+
+    def derivative(kind, bug, buffers, scalars=""):
+        seeds = {f"{'bar' if kind == 'vjp' else 'dot'}_{name}": {"min": -1, "max": 1} for name in "xyza"}
+        fields = {"derivative": {"kind": kind, "primal": f"{primal}.v1", "wrt": ["x", "z", "a"]}, "inputs": seeds}
+        return kernel(
+            f"{primal}_{kind}_{bug}",
+            f"wave_{kind}",
+            buffers,
+            scalars,
+            static=[f"bug: i32 = {WAVE_BUGS.index(bug)}"],
+            **fields,
+        )
+
+    ranges = {name: {"min": -3, "max": 3} for name in "xza"} | {"n": {"max": 5000}}
+    return [
+        kernel(primal, "wave", "x in, y out, z inout", inputs=ranges),
+        *(derivative("vjp", bug, "x in, bar_y in, bar_z inout, bar_x out, bar_a out") for bug in bugs),
+        *(derivative("jvp", bug, "x in, dot_x in, dot_y out, dot_z inout", "dot_a") for bug in bugs),
+    ]

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from bundles import REALS, import_all
 from catalogue import PROBES, examples
 from hypothesis import settings
 from support import PUBLISHER, needs_gpu, serving, write_manifest
@@ -61,3 +62,13 @@ def session(request, backend, registry, server):
     """Each backend, in this process and on a worker."""
     with registry.on(backend) if request.param == "local" else kerndex.connect(server.url, backend=backend) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def eagle_path(tmp_path_factory):
+    return import_all(tmp_path_factory.mktemp("eagle"))
+
+
+@pytest.fixture(params=[*REALS])
+def precision(request):
+    return request.param

@@ -109,3 +109,18 @@ def test_the_first_error_stops_a_batch_and_has_its_index(session, before, mistak
     assert caught.value.index == before
     assert "saxpy" not in str(caught.value)
     assert again().numpy() == before + 1
+
+
+def test_a_buffer_with_a_default_may_be_left_out(session):
+    defaults = session.kernel("test.defaults")
+    given = defaults(x=floats(2.5, 2.5), bias=floats(0, 0), y=floats(-1, -1)).tolist()
+    assert defaults(n=2).tolist() == defaults(bias=session.zeros(2, "f32")).numpy().tolist() == given == [2.5, 2.5]
+    with refused("argument_mismatch", "n is missing"):
+        defaults()
+
+
+def test_a_buffer_may_have_the_shape_of_one_that_takes_any(session):
+    alike, x = session.kernel("test.alike"), np.full((1, 1, 1), 7, np.uint8)
+    assert alike(x).tolist() == [[[7]]]
+    with refused("argument_mismatch", "y has shape (1,), but needs that of x, (1, 1, 1)"):
+        alike(x, np.zeros(1, np.uint8))

@@ -149,7 +149,7 @@ def test_show_gives_the_reason_for_each_variant(tmp_path):
         (True, None),
         (False, "is PTX 9.0, but the driver reads up to 8.4"),
         (False, "runs only on compute capability 9.0"),
-        (False, "is stored and served, and never launched"),
+        (False, "is stored and served; launching it needs a backend from another package"),
     ]
     shown = cli(*words).stdout
     assert all((each["reason"] or "chosen") in shown for each in verdicts)

@@ -60,3 +60,9 @@ def test_a_forked_child_launches_on_its_own(registry_path, server):
         print(os.wait()[1], all(a & b for a, b in zip(before, launch())))
     """
     assert subprocess.check_output([sys.executable, "-c", script, registry_path, server.url], timeout=60) == b"0 True\n"
+
+
+def test_a_range_entry_gets_every_item_once(registry):
+    ranged = registry.kernel("test.ranged", backend="cpu")
+    for n in (1, 7, 8, 3_000_001, 3_000_001):
+        assert {*ranged(n=n)} == {n}

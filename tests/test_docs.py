@@ -103,3 +103,25 @@ def test_the_pages_on_pipelines_conformance_and_the_library(tmp_path):
         for line in ("y = [[-15.]]", "0 failed, 0 unchecked", "certificate.json holds", "y = [[0.5 0.5]]"):
             assert line in output
     assert_prints(blocks("docs/pipelines.md", "python")[0], tmp_path)
+
+
+def test_the_pages_on_derivatives_and_pytorch(tmp_path, monkeypatch):
+    (tmp_path / "square.toml").write_text(blocks("docs/derivatives.md", "toml")[0])
+    with running(blocks("docs/derivatives.md", "sh")[0], tmp_path) as (output, _):
+        assert "1 passed, 0 failed, 0 unchecked" in output
+    assert_prints(blocks("docs/derivatives.md", "python")[0], tmp_path)
+    pytest.importorskip("torch")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    assert_prints(blocks("docs/pytorch.md", "python")[0], tmp_path)
+
+
+def test_the_page_on_eagle(tmp_path, monkeypatch):
+    pytest.importorskip("hawk")
+    monkeypatch.setenv("HAWK_CACHE_DIR", str(tmp_path / "hawk"))
+    assert_prints(blocks("docs/eagle.md", "python")[0], tmp_path)
+    with running(blocks("docs/eagle.md", "sh")[0], tmp_path) as (output, _):
+        assert "passed     eagle.energy_vjp.v1" in output
+
+
+def test_the_page_on_backends(tmp_path):
+    assert_prints(blocks("docs/backends.md", "python")[0], tmp_path)

@@ -37,7 +37,8 @@ def normal(*shape):
     return generator.standard_normal(shape, np.float32)
 
 
-def test_the_whole_library_passes_the_gate(std_path, backend):
+@pytest.mark.parametrize("precision", ["f32"])
+def test_the_whole_library_passes_the_gate(std_path, backend, precision):
     certificate = kerndex.conform(std_path, backend, size=2 << 20, strict=True)
     assert [each for each in certificate["results"] if each["status"] not in ("passed", "reference")] == []
     passed = {each["kernel"] for each in certificate["results"] if each["status"] == "passed"}

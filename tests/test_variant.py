@@ -173,3 +173,34 @@ def test_every_error_survives_the_wire(kind):
     copy = kerndex.Error.from_problem(error.to_problem())
     assert (type(copy), str(copy), copy.index, copy.status) == (kind, "why", 4, kind.status)
     assert getattr(kerndex, kind.__name__) is kind
+
+
+@pytest.mark.parametrize(
+    ("args", "phrase"),
+    [
+        (["y: out f32[1] = 0"], "a default is for"),
+        (["x: in f32[*] = 0"], "a default is for"),
+        (["x: in f32[1]? = 0"], "a default is for"),
+        (["x: in u8[1] = 256"], "does not fit"),
+        (["x: in f32[1] = nan"], "cannot be nan"),
+        (["x: in f16[1] = 1"], "for f16 it is 0"),
+        (["y: out f32[*x]"], "x must be a buffer that is [*]"),
+        (["x: in f32[*]?", "y: out f32[*x]"], "x must be a buffer that is [*]"),
+    ],
+)
+def test_defaults_and_borrowed_shapes_that_make_no_sense(args, phrase):
+    with refused("invalid_artifact", phrase):
+        variant(args=args)
+
+
+def test_defaults_are_stored_in_one_spelling():
+    args = [
+        "a: in f32[1]=1.0",
+        "b: inout bool[1] = 0",
+        "c: in f64[1] = -1e30",
+        "d: in i8[*]",
+        "e: inout i8[ * d ] = 10",
+    ]
+    stored = variant(args=args).to_data()["args"]
+    assert [each.partition("[")[2] for each in stored] == ["1] = 1", "1] = false", "1] = -1e+30", "*]", "*d] = 10"]
+    assert variant(args=stored).to_data()["args"] == stored

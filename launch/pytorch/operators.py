@@ -59,8 +59,8 @@ def _register(source: Source, kernel: list[KernelCallArtifact], orders: int) -> 
     return _registered[name]
 
 
-def _define(name: str, functional: Functional, gradients: Gradients, real: str) -> tuple[Operator, Operator]:
-    """`real` is the type of the floating-point scalars. Returns the operator, and the way to it under torch.func."""
+def _define(name: str, functional: Functional, gradients: Gradients, real: str) -> tuple[Operator, ...]:
+    """`real` is the floating-point scalars' type. Returns the operator, and the ways in: eager, in torch.func."""
     kinds = (
         "Tensor"
         if isinstance(arg, BufferArg)
@@ -95,7 +95,7 @@ def _define(name: str, functional: Functional, gradients: Gradients, real: str) 
     _library.impl(name, functional.run, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd")
     torch.library.register_fake(overload, lambda *values: functional.outputs(values), lib=_library)
-    return overload, transformable
+    return overload, with_autograd, transformable
 
 
 def _function(name: str, functional: Functional, gradients: Gradients) -> Operator:
@@ -129,9 +129,10 @@ def _function(name: str, functional: Functional, gradients: Gradients) -> Operat
                 if values[position] is not None and not isinstance(values[position], torch.Tensor):
                     values[position] = torch.scalar_tensor(values[position], dtype=torch.float64, device="cpu")
         chosen = with_tensors if has_tensors else plain
-        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-            return chosen[1](*values)
-        return chosen[0](*values)
+        if torch.compiler.is_compiling():
+            return chosen[0](*values)
+        # Eagerly, the dispatcher's turn for autograd would only lead back to Python.
+        return chosen[2 if torch._C._are_functorch_transforms_active() else 1](*values)
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = f"{title}({', '.join(names)}) -> {', '.join(arg.name for arg in functional.contract.outputs)}"

@@ -26,3 +26,8 @@ void nap(int32_t* y, uint32_t microseconds) {
   usleep(microseconds);
   *y += 1;
 }
+
+void ranged(void* const* params, int64_t first, int64_t count, int64_t n) {
+  uint32_t* hits = *(uint32_t* const*)params[0];
+  for (int64_t i = first; i < first + count; i++) hits[i] += (uint32_t)n;
+}
