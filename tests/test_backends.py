@@ -1,6 +1,7 @@
 """Backends from other packages: the example, installed with pip, and others that misbehave."""
 
 import gc
+import os
 import runpy
 import shutil
 import subprocess
@@ -29,6 +30,10 @@ class Backend:
     def load(self, payload, format): pass
     def launch(self, module, call): return [call.outputs[0][:-1]]
 """
+
+
+def searching(*folders):
+    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def install(site, package, entries):
@@ -70,21 +75,24 @@ def run(site, backend, source="wasm.kdx"):
         "y=[10,10]",
         "a=2",
         cwd=site.parent,
-        PYTHONPATH=site,
+        PYTHONPATH=searching(site),
     )
 
 
 def test_the_example_launches_locally_and_passes_the_gate(site):
     told = run(site, "wasm")
     assert (told.stdout, told.stderr) == ("y = [14. 18.]\n", "")
-    shown = cli("show", "wasm.kdx", "demo.saxpy", cwd=site.parent, PYTHONPATH=site).stdout
+    shown = cli("show", "wasm.kdx", "demo.saxpy", cwd=site.parent, PYTHONPATH=searching(site)).stdout
     assert "chosen       on Wasmtime (wasm32)" in shown
     words = ["conform", "wasm.kdx", "demo.saxpy", "--backend", "wasm", "--size", "256KiB", "--strict"]
-    assert "on Wasmtime: 1 passed, 0 failed" in cli(*words, cwd=site.parent, PYTHONPATH=site).stdout
+    assert "on Wasmtime: 1 passed, 0 failed" in cli(*words, cwd=site.parent, PYTHONPATH=searching(site)).stdout
 
 
 def test_the_example_launches_on_confined_workers_for_a_client_that_lacks_it(site):
-    with serving(site.parent / "wasm.kdx", PYTHONPATH=site) as server, kerndex.connect(server.url, "wasm") as remote:
+    with (
+        serving(site.parent / "wasm.kdx", PYTHONPATH=searching(site)) as server,
+        kerndex.connect(server.url, "wasm") as remote,
+    ):
         saxpy, x, y = remote.kernel("demo.saxpy"), np.arange(100_000, dtype=np.float32), np.zeros(200_000, np.float32)
         saxpy(x=x, y=y[::2], a=2)
         np.testing.assert_array_equal(y.reshape(-1, 2), np.stack([2 * x, 0 * x], 1))
@@ -129,9 +137,9 @@ def test_a_broken_or_missing_backend_says_why(site, backend, phrase):
 def test_broken_backends_break_no_other(site, tmp_path):
     install(tmp_path, "damaged", "no equals sign")
     words = ["run", "wasm.kdx", "demo.saxpy", "--backend", "wasm", "x=[1]", "y=[1]", "a=1"]
-    assert cli(*words, cwd=site.parent, PYTHONPATH=f"{tmp_path}:{site}").stdout == "y = [2.]\n"
+    assert cli(*words, cwd=site.parent, PYTHONPATH=searching(tmp_path, site)).stdout == "y = [2.]\n"
     assert run(site, "cpu").stdout == "y = [14. 18.]\n"
-    report = cli("doctor", PYTHONPATH=site)
+    report = cli("doctor", PYTHONPATH=searching(site))
     assert (report.returncode, "Wasmtime: wasm32" in report.stdout) == (0, True)
     assert all(f"{name:<13} none: " in report.stdout for name in BROKEN)
 

@@ -68,7 +68,7 @@ class Launches:
         args = [f"{name}: inout {real}[{size}]" for name in planes]
         builds = entries.fold_builds(plugin, roles, planes, planes[0], size, self._arch)
         flat = {arg.name: f"{given[arg.name]} as [{product(arg.shape or ())}]" for arg in buffers}
-        self._add(part, {"args": [*args, f"{size}: u32"], **_trials(*planes), "build": builds}, flat)
+        self._add(part, {"args": [*args, f"{size}: u32"], **_trials(**dict.fromkeys(planes, 2)), "build": builds}, flat)
 
     def _finish(self, plugin: Plugin, roles: Roles, given: dict[str, str], plane: str, first: Plugin) -> None:
         """eagle's runtime ends a reduction itself, so here a kernel of kerndex's does."""
@@ -80,7 +80,7 @@ class Launches:
         kernel = {
             "args": [f"rows: in {real}[n]", f"lost: in {real}[n]?", f"cell: out {real}[1]", "n: u32"],
             "static": [f"op: i32 = {_OPS[op]}"],
-            **_trials("rows", "lost"),
+            **_trials(rows=2, lost=1e-7),
             "build": [{**build, **common} for build in builds.values()],
         }
         lost = {"lost": given[f"{plane}_comp"]} if f"{plane}_comp" in roles.rows else {}
@@ -113,5 +113,5 @@ class Launches:
         self._stages.append({"kernel": f"{target}.v{self._version}", "args": given})
 
 
-def _trials(*planes: str) -> dict[str, Any]:
-    return {"reference": {"ulp": 4}, "inputs": {name: {"min": 0, "max": 2} for name in planes}}
+def _trials(**most: float) -> dict[str, Any]:
+    return {"reference": {"ulp": 4}, "inputs": {name: {"min": 0, "max": each} for name, each in most.items()}}
