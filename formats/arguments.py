@@ -42,6 +42,12 @@ class BufferArg(NamedTuple):
     """What every element of a buffer that is read is, when the caller leaves it out."""
 
     @property
+    def fixed_length(self) -> int | None:
+        """Of a buffer with one axis, which is a number."""
+        length = self.shape[0].to_data() if self.shape and len(self.shape) == 1 else None
+        return length if isinstance(length, int) else None
+
+    @property
     def is_open(self) -> bool:
         """Whether only the caller can say what shape it has."""
         return self.shape is None and not self.like

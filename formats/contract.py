@@ -188,7 +188,7 @@ def _needed_shape(name: str, axes: tuple[Expression, ...], values: Mapping[str, 
     except ArgumentMismatch as error:
         error.within(f"the shape of {name} is unknown")
         raise
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):  # Not by min(), which would tie a traced graph to the order of its sizes.
         raise ArgumentMismatch(f"{_cause(axes, values, {})} gives {name} the shape {shape}")
     return shape
 

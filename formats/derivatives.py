@@ -70,6 +70,14 @@ class Pairing:
         ours = {arg.name: arg for arg in own.args if arg.name not in self._theirs}
 
         self.seeds = {prefix + name: name for name in seeded if prefix + name in ours}
+        self._elements: dict[str, int] = {}
+        """The seeds that are one element of a buffer's."""
+        for name in (name for name in seeded if name in primal.buffers and prefix + name not in ours):
+            length = primal.buffers[name].fixed_length or 0
+            parts = {f"{prefix}{name}_{index}": index for index in range(min(length, len(ours)))}
+            if len(parts) == length and parts.keys() <= own.scalars.keys() & ours.keys():
+                self._elements |= parts
+                self.seeds |= dict.fromkeys(parts, name)
         self.results = {prefix + name: name for name in found if prefix + name in ours}
         """These two map its own names to the primal's. The primal's `inout` buffer may be in both."""
         self.shared = [arg.name for arg in own.args if arg.name in self._theirs or arg.name in primal.dimensions]
@@ -83,11 +91,12 @@ class Pairing:
             raise InvalidArtifact(f"a {derivative.kind} of {derivative.primal} needs an output {missing[0]}")
         for arg in own.args:
             with about(arg.name):
-                self._check(arg, [*self.shared, *(prefix + name for name in (*seeded, *found))])
+                self._check(arg, [*self.shared, *self._elements, *(prefix + name for name in (*seeded, *found))])
 
     def arguments(self, call: Mapping[str, Any], seeds: Mapping[str, Any]) -> dict[str, Any]:
         """The derivative's inputs, from the primal's arguments and dimensions, and the seeds by the primal's names."""
         seeded = {name: seeds.get(theirs) for name, theirs in self.seeds.items()}
+        seeded |= {name: seed[index] for name, index in self._elements.items() if (seed := seeded[name]) is not None}
         return {name: call.get(name) for name in self.shared} | seeded
 
     def _check(self, arg: BufferArg | ScalarArg, known: list[str]) -> None:
@@ -116,7 +125,7 @@ class Pairing:
             )
         if isinstance(arg, BufferArg):  # The parts of a scalar's cotangent, which the caller adds up.
             return arg.name in self.results and is_differentiable(arg) and not arg.is_required
-        if isinstance(theirs, BufferArg):  # The seed for a buffer of one element.
+        if isinstance(theirs, BufferArg):  # The seed for one element.
             is_single = theirs.shape is not None and all(axis.to_data() == 1 for axis in theirs.shape)
-            return arg.name in self.seeds and is_differentiable(arg) and is_single
+            return arg.name in self.seeds and is_differentiable(arg) and (is_single or arg.name in self._elements)
         return arg.dtype == theirs.dtype or (arg.dtype.is_integer and theirs.dtype.is_integer)

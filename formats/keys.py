@@ -125,5 +125,5 @@ def split_backend(name: str) -> tuple[str, int]:
     """Read "cpu", "cuda" or "cuda:1" as a kind of backend and a device's number. It need not exist."""
     kind, colon, index = name.partition(":") if isinstance(name, str) else ("", "", "")
     if not is_backend(kind) or (colon and (kind == "cpu" or not re.fullmatch("[0-9]{1,2}", index))):
-        raise Unavailable(f"there is no backend {name!r:.60}; {suggest(str(name).lower(), ['cpu', 'cuda'])}")
+        raise Unavailable(f"there is no backend {name!r:.60}; a name is in lower case, such as cpu, cuda or cuda:1")
     return kind, int(index or 0)

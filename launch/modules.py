@@ -40,9 +40,11 @@ class ModuleCache:
                 self._modules.move_to_end(key)
                 return cast(T, self._modules[key][0])
         # Fetching and loading can take seconds, which other threads' kernels need not wait for.
-        loaded, dropped = (make(), max(size, 0)), []
+        loaded, dropped = (make(), max(int(size), 0)), []
         with self._lock:
             self._misses += 1
+            if loaded[1] > self.max_payload_bytes:
+                return loaded[0]
             kept = self._modules.setdefault(key, loaded)
             self._bytes += loaded[1] if kept is loaded else 0
             while len(self._modules) > self.max_modules or self._bytes > self.max_payload_bytes:

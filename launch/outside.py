@@ -1,5 +1,6 @@
 """The protocol of a backend from another package, and what makes one look like kerndex's own to the binder."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
@@ -43,7 +44,7 @@ class Launch:
 
     def scratch(self, size: int) -> HostArray:
         """Bytes from the buffer pool, which has them back once the array is dropped. They may hold anything."""
-        pool = self._home.pool
+        pool, size = self._home.pool, operator.index(size)
         array = arrays.view_memory((block := pool.take(size)).address, np.dtype(np.uint8), (size,), block)
         if pool.is_shared:
             array.fill(0)
@@ -82,7 +83,10 @@ class Adapter(Host):
 
     def __init__(self, kind: str, factory: plugins.Factory, index: int) -> None:
         self.kind, self.name = kind, f"{kind}:{index}"
-        with _as(Unavailable, f"the {kind} backend does not open"):
+        with _as(
+            Unavailable,
+            f"the {kind} backend{''.join(f' of {each}' for each in plugins.packages(kind)[:1])} does not open",
+        ):
             self.inner = factory(index)
             if lacking := [name for name in ("load", "launch") if not callable(getattr(self.inner, name, None))]:
                 raise TypeError(f"it has no method {lacking[0]}")
@@ -135,7 +139,7 @@ class _Launcher:
             )
         except Error:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise KernelCrashed(f"the {module.adapter.kind} backend failed: {error!r:.1000}") from error
         if cause := _fault(reply, outputs):
             raise KernelCrashed(f"the {module.adapter.kind} backend returned {cause}")

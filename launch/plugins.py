@@ -30,8 +30,10 @@ class _Offer(NamedTuple):
 
 def register_backend(name: str, factory: Factory) -> None:
     """Add a backend to this process. A server's workers know only those that are installed with an entry point."""
-    if not is_backend(name) or not callable(factory):
-        raise ArgumentMismatch(f"a backend needs a name in lower case, such as 'wasm', and a factory; got {name!r:.60}")
+    if not is_backend(name):
+        raise ArgumentMismatch(f"a backend needs a name in lower case, such as 'wasm'; got {name!r:.60}")
+    if not callable(factory):
+        raise ArgumentMismatch(f"a backend's factory, such as its class, is called with a number; got {factory!r:.60}")
     if name in BUILT_IN or _spell(_registered.setdefault(name, factory)) != _spell(factory):
         raise Conflict(f"there is another backend called {name}")
 

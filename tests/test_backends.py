@@ -220,6 +220,7 @@ def test_a_backend_gets_its_params_as_dense_arrays_and_typed_scalars(scripted):
         (lambda y, z: [y + 1, z[None]], "returned float32[1, 2] for z"),
         (lambda y, z: [y + 1, z.astype(np.float64)], "returned float64[2] for z"),
         (lambda y, z: [y + 1, [1, 2]], "returned a list for z"),
+        (lambda y, z: sys.exit(3), "failed: SystemExit(3)"),
         (lambda y, z: 1 / 0, "failed: ZeroDivisionError"),
     ],
 )
@@ -246,7 +247,8 @@ def test_a_backends_state_is_kept_within_the_caches_bounds(scripted, monkeypatch
 
     def script(module, call):
         call.cached(int(call.params[2]), make, size=1000)
-        call.scratch(1 << 20)[:] = 1
+        call.cached("too large to keep", object, size=1 << 40)
+        call.scratch(np.uint32(1 << 20))[:] = 1
         return call.outputs
 
     session, kernel = scripted(script)

@@ -113,11 +113,38 @@ def test_the_gate_passes_right_derivatives_and_fails_each_wrong_one(tmp_path, ba
 
 
 def test_the_gate_passes_the_derivatives_that_hawk_writes(eagle_path, backend, precision):
-    primals = [f"{precision}.{name}" for name in ("energy", "centred", "squares")]
+    primals = [f"{precision}.{name}" for name in ("energy", "centred", "squares", "total", "spread")]
     certificate = kerndex.conform(eagle_path, backend, kernels=primals, size=1 << 18)
     statuses = {each["kernel"].partition(".")[2][:-3]: each["status"] for each in certificate["results"]}
     assert certificate["passed"], [each["reason"] for each in certificate["results"] if each["fault"]]
-    assert {statuses[name] for name in ("energy_vjp", "energy_jvp", "centred_vjp", "squares_vjp")} == {"passed"}
+    derived = ("energy_vjp", "energy_jvp", "centred_vjp", "squares_vjp", "total_vjp", "total_jvp", "spread_jvp")
+    assert {statuses[name] for name in derived} == {"passed"}
+
+
+@pytest.mark.parametrize(("without", "status"), [(1, "passed"), (777, "failed")])
+def test_the_gate_leaves_optional_inputs_out(tmp_path, without, status):
+    loop = "unsigned n) { for (unsigned i = 0; i < n; i++)"
+    (tmp_path / "k.c").write_text(f"""
+        void f(double* x, double* w, double* y, {loop} y[i] = x[i] * (w ? w[i] : 1); }}
+        void vjp(double* x, double* w, double* by, double* bx, double* bw, {loop}
+            bx[i] = by[i] * (w ? w[i] : {without}), bw[i] = by[i] * x[i]; }}
+        void jvp(double* x, double* w, double* dx, double* dw, double* dy, {loop}
+            dy[i] = dx[i] * (w ? w[i] : {without}) + dw[i] * x[i]; }}
+    """)
+    more = {
+        "f": ["y: out"],
+        "vjp": ["bar_y: in", "bar_x: out", "bar_w: out"],
+        "jvp": ["dot_x: in", "dot_w: in", "dot_y: out"],
+    }
+    kernels = [
+        {"target": name, "version": 1, "build": [{"format": "cpu_object", "source": tmp_path / "k.c", "entry": name}]}
+        | {"args": ["x: in f64[n]", "w: in f64[n]?", *(f"{arg} f64[n]" for arg in args), "n: u32"]}
+        | ({} if name == "f" else {"derivative": {"kind": name, "primal": "f.v1", "wrt": ["x", "w"]}})
+        for name, args in more.items()
+    ]
+    kerndex.build(kernels, tmp_path / "k.kdx")
+    for result in kerndex.conform(tmp_path / "k.kdx", "cpu", kernels=["vjp", "jvp"], size=4096)["results"]:
+        assert (result["status"], "without w" in result["reason"]) == (status, status == "failed")
 
 
 SMOOTH_OR_NOT = {
@@ -128,6 +155,7 @@ SMOOTH_OR_NOT = {
     "fast": ("sin(40 * x)", "40 * cos(40 * x)"),
     "cancels": ("(float)((float)(x + 100) - 100)", "1"),
     "saturates": ("tanh(9 * x)", "9 * (1 - tanh(9 * x) * tanh(9 * x))"),
+    "vanishes": ("x * (1 + erf(x))", "1 + erf(x) + 1.1283791670955126 * x * exp(-x * x)"),
     "absolute": ("fabs(x)", "x > 0 ? 1 : -1"),
 }
 

@@ -45,6 +45,8 @@ def arguments(name, n, real):
         "total": lambda: {"v": reals(3, n), "k": 2.0, "terminated": mask, "sums": reals(3), "mean": reals(1)},
         "largest": lambda: {"x": x - 5, "terminated": mask, "top": reals(1)},
         "centred": lambda: {"x": x, "a": 3.0, "y": reals(n)},
+        "running": lambda: {"x": x, "y": reals(n), "y_lo": 0 * x},
+        "scaled_params": lambda: {"x": x, "gain": reals(1), "y": reals(n)},
         "tables": lambda: {"x": x, "i": i, "t": reals(4), "u": reals(4, 3), "y": reals(n)},
         "wide": lambda: {"x": x, "i": i, "w": reals(4, 2), "o": reals(n)},
         "boxed": lambda: {"a": reals(r, 32), "b": reals(32, 64), "y": reals(r, 64)},
@@ -69,7 +71,10 @@ def copied(given):
 
 @pytest.mark.parametrize(
     "name",
-    "energy scalars matrices finishing total largest centred tables wide boxed histogram rows".split(),  # noqa: SIM905
+    [
+        *("energy", "scalars", "matrices", "finishing", "total", "largest", "centred", "running", "scaled_params"),
+        *("tables", "wide", "boxed", "histogram", "rows"),
+    ],
 )
 def test_a_plugin_gives_what_hawk_does(plugins, backend, eagle_path, precision, name):
     kernel = plugins.kernel(f"{precision}.{name}", 1)
@@ -146,6 +151,7 @@ def test_every_call_is_held_against_a_full_contract(plugins):
         ("scalars", {"seen": None}, "seen is missing"),
         ("matrices", {"a": np.ones((4, 5))}, "a has shape (4, 5)"),
         ("tables", {"t": np.ones(3)}, "t has shape (3,)"),
+        ("scaled_params", {"gain": np.ones(0)}, "gain has shape (0,)"),
         ("wide", {"o": np.ones(4)}, "n_samples = 4 (from o)"),
         ("histogram", {"bins": np.ones(3)}, "bins has shape (3,)"),
     ]:
@@ -217,9 +223,11 @@ def old(tmp_path_factory):
         ({"pattern": "neural_block"}, "neural_block"),
         ({"exec_access": "mapreduce"}, "mapreduce"),
         ({"dispatch": [{"K": 2, "policy": "segmented"}]}, "segmented"),
-        ({"arg_spec": [["lookup", "active_map"]]}, "active set"),
+        ({"arg_spec": [*FIRST_ABI["arg_spec"], ["lookup", "active_map"]]}, "active set"),
         ({"arg_spec": [["per_sample", "x: in f32[1]"]]}, "arg_spec.0.1"),
-        ({"arg_spec": [["per_sample", "x"], ["uniform", "x"]]}, "one name"),
+        ({"arg_spec": [*FIRST_ABI["arg_spec"], ["uniform", "v"]]}, "one name"),
+        ({"arg_spec": FIRST_ABI["arg_spec"][:-2]}, "it describes 'by', which is not in its arg_spec"),
+        ({"arg_dtypes": {"mass": "float32"}}, "mass is float32, but its scalar_type is float64"),
         ({"mat_shapes": {}}, "how many components a has"),
         ({"stages": [{"kernel": "old"}, {"kernel": "old_2"}]}, "'old_2' is not in the bundle"),
         ({"host_entry": "absent"}, "absent"),

@@ -1,5 +1,6 @@
 """Kernels as PyTorch operators: under autograd, torch.func, torch.compile and CUDA graphs."""
 
+import itertools
 import subprocess
 import sys
 
@@ -115,6 +116,35 @@ def test_a_gradient_that_no_derivative_gives_is_an_error_and_never_zero(registry
         torch.func.jvp(tangent, (x.detach(),), (torch.ones(4),))
     with refused("not_found", "with respect to k", "is for x"):
         kerndex.open(eagle_path).torch_op("f32.squares")(x.detach(), x[0]).backward()
+
+
+def test_forward_mode_keeps_its_tangents_when_compiled(waving):
+    wave, forward, x = waving.torch_op("f64.wave"), torch.autograd.forward_ad, torch.ones(3, dtype=torch.float64)
+
+    def tangent(x):
+        with forward.dual_level():
+            dual = forward.make_dual(x, 2 * x)
+            return forward.unpack_dual(wave(dual, x, a=1.0)[0] + dual).tangent
+
+    torch.testing.assert_close(torch.compile(tangent, backend="aot_eager")(x), 2 * x.cos() + 2)
+
+
+def test_one_graph_serves_sizes_in_any_order(registry):
+    compiled = torch.compile(registry.torch_op("demo.matmul"), backend="aot_eager", fullgraph=True, dynamic=True)
+    for turn, (m, k, n) in enumerate(itertools.permutations((3, 5, 7))):
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert compiled(torch.ones(m, k), torch.ones(k, n)).shape == (m, n)
+
+
+def test_no_argument_is_cast(waving):
+    wave, x = waving.torch_op("f64.wave"), torch.ones(3, dtype=torch.float64)
+    for changes, phrase in [
+        ({"n": torch.tensor(3.5)}, "n is 3.5"),
+        ({"n": 3.0}, "n is 3.0"),
+        ({"z": [1]}, "z is a list"),
+    ]:
+        with refused("argument_mismatch", "f64.wave.v1", phrase):
+            wave(**{"x": x, "z": x, "a": 1.0} | changes)
 
 
 def test_an_input_that_changes_before_the_backward_pass_is_noticed(waving):

@@ -9,7 +9,7 @@ from kerndex.launch.conformance.cases import Case, Cases
 from kerndex.launch.conformance.subjects import Subject
 from kerndex.launch.conformance.worker import Outcome, Worker, program
 
-UNJUDGED = "only its use of memory was checked; it has no other build, and names no reference"
+ONLY_MEMORY = "only its use of memory was checked"
 _REFERENCE = "reference"
 _NARROWING_TRIES = 200
 _QUICK_BYTES = 1 << 20
@@ -157,11 +157,13 @@ class Examination:
             )
             return result._replace(status="unchecked", reason=f"no case could run: {cause}"), None
         if self._lack:
-            return result._replace(status="unchecked", reason=f"only its use of memory was checked; {self._lack}"), None
+            return result._replace(status="unchecked", reason=f"{ONLY_MEMORY}; {self._lack}"), None
         if label in self._unjudged:
             return result._replace(status="unchecked", reason=self._unjudged[label]), None
         if label != self._itself:
             return result, None
         if is_reference or len(self._subject.kernel) > 1 or artifact.variant.stages:
             return result._replace(status="reference"), None
-        return result._replace(status="unchecked", reason=UNJUDGED), None
+        return result._replace(
+            status="unchecked", reason=f"{ONLY_MEMORY}; it has no other build, and names no reference"
+        ), None

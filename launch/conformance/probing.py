@@ -13,7 +13,7 @@ from kerndex.formats.variant import Variant
 from kerndex.launch.arrays import HostArray, numpy_dtype
 from kerndex.launch.binder import Kernel
 from kerndex.launch.conformance import data, differences
-from kerndex.launch.conformance.cases import Case
+from kerndex.launch.conformance.cases import Case, case_shapes
 from kerndex.launch.conformance.judging import element
 from kerndex.launch.conformance.trial import Fault
 
@@ -43,6 +43,7 @@ class Point:
             name: np.zeros(value, self._dtypes[name]) if isinstance(value, tuple) else value
             for name, value in data.arguments(variant, case).items()
         }
+        self._shapes = case_shapes(contract, variant.inputs, case.sizes)
         self._outputs = [arg.name for arg in contract.outputs if is_differentiable(arg)]
         after = self._launch(primal, self._given)
         self._call = {
@@ -53,7 +54,7 @@ class Point:
         self._middle = self._flat(after)
         self._pairing, self._is_reverse = pairing, pairing.derivative.kind == "vjp"
         with np.errstate(all="ignore"):
-            self._probes = {name: [*self._probe(name)] for name in pairing.derivative.wrt}
+            self._probes = {name: [*self._probe(name)] for name in pairing.derivative.wrt if name in self._given}
 
     def check(self, derivative: Kernel) -> set[str]:
         """Returns the inputs for which the comparison was a telling one. Raises `Fault` if they disagree."""
@@ -88,7 +89,7 @@ class Point:
             for _, way, slope, single in probes:
                 terms, errors = ((weights * each)[is_defined] for each in slope)
                 ours, size = float((found * way)[way != 0].sum()), math.hypot(*terms)
-                allowed = _MARGIN * math.hypot(*errors) + self._slack(name) * size
+                allowed = _MARGIN * math.hypot(*errors) + (self._slack(name) * size or self._unseen(name, way))
                 if not math.isfinite(allowed) or not (math.isfinite(ours) or is_defined.all()):
                     continue
                 if not abs(ours - terms.sum()) <= allowed:
@@ -99,14 +100,16 @@ class Point:
                 yield from [name] * bool(allowed <= _TELLING * size or (not size and ours == 0 and is_defined.any()))
 
     def _check_jvp(self, derivative: Kernel) -> Iterator[str]:
-        still = {name: np.zeros(np.shape(self._given[name])) for name in self._probes}
+        own = self._pairing.own.buffers
+        needed = (theirs for name, theirs in self._pairing.seeds.items() if name in own and own[name].is_required)
+        still = {name: np.zeros(self._shapes.get(name, ())) for name in (*self._probes, *needed)}
         for name, way, slope, _ in (probe for probes in self._probes.values() for probe in probes):
             results = self._differentiate(derivative, {**still, name: way})
             ours = self._flat({each: results.get(each, np.zeros(self._given[each].shape)) for each in self._outputs})
             is_known = np.isfinite(self._middle + slope.error + slope.value)
             # A slope near 0 may be a difference of large terms, so it gets the slack of a usual one.
             sizes = abs(slope.value) + (np.median(abs(slope.value[is_known])) if is_known.any() else 0)
-            allowed = _MARGIN * slope.error + self._slack(name) * sizes
+            allowed = _MARGIN * slope.error + self._slack(name) * sizes + (slope.value == 0) * self._unseen(name, way)
             if len(wrong := np.flatnonzero(is_known & ~(abs(ours - slope.value) <= allowed))):
                 for output, places in self._split(np.arange(len(ours))).items():
                     if places.size and (flat := wrong[0] - places.flat[0]) < places.size:
@@ -120,7 +123,7 @@ class Point:
         pairing = self._pairing
         given = pairing.arguments(self._call, {name: self._as(name, seed) for name, seed in seeds.items()})
         given |= {name: np.asarray(given[name]).item() for name in pairing.seeds if name in pairing.own.scalars}
-        given |= {name: np.zeros_like(self._given[theirs]) for name, theirs in pairing.blanks.items()}
+        given |= {name: np.zeros(self._shapes[theirs], self._dtypes[theirs]) for name, theirs in pairing.blanks.items()}
         results = self._launch(derivative, given)
         return {theirs: results[name].astype(np.float64) for name, theirs in pairing.results.items()}
 
@@ -147,6 +150,10 @@ class Point:
     def _slack(self, name: str) -> float:
         """The share by which a right derivative may differ, through its own rounding and approximations."""
         return max(math.sqrt(self._epsilon(name)), 1e-6)
+
+    def _unseen(self, name: str, way: HostArray) -> float:
+        """The slope that rounding may hide where an output does not move at all, as 1 + erf(x) does far below 0."""
+        return self._slack(name) * float(abs(way).max(initial=0))
 
     def _fault(self, place: str, ours: float, theirs: float, allowed: float) -> Fault:
         given = f"finite differences of {self._primal.name} give {theirs:.7g} (to within {allowed:.2g})"

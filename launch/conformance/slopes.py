@@ -5,7 +5,7 @@ from typing import cast
 
 from kerndex.formats.derivatives import Derivative
 from kerndex.launch.conformance.cases import Case, Cases
-from kerndex.launch.conformance.gate import UNJUDGED, Result
+from kerndex.launch.conformance.gate import ONLY_MEMORY, Result
 from kerndex.launch.conformance.subjects import Artifacts, Subject
 from kerndex.launch.conformance.worker import Worker, program
 
@@ -22,7 +22,8 @@ class Slopes:
     def results(self, earlier: Iterable[tuple[Result, Case | None]]) -> Iterator[tuple[Result, Case | None]]:
         """`earlier` has a result for each variant."""
         for variant, (result, case) in zip(self._subject.variants, [*earlier], strict=True):
-            if result.status in ("passed", "reference") or (result.status, result.reason) == ("unchecked", UNJUDGED):
+            is_named = (declared := variant[0].variant.reference) and declared.kernel
+            if result.status in ("passed", "reference") or (result.reason.startswith(ONLY_MEMORY) and not is_named):
                 yield self._judged(variant, result._replace(reason=""))
             else:
                 yield result, case
@@ -62,4 +63,9 @@ class Slopes:
             Case(each.sizes, each.size, each.seed, is_of_primal=True) for each in every if all(each.sizes.values())
         ]
         small = [each for each in plain if each.size <= _SMALL] or plain[:2]
-        return small[: _CASES // 4] + small[_CASES // 4 :][:: -max(4 * len(small) // (3 * _CASES), 1)][::-1]
+        chosen = small[: _CASES // 4] + small[_CASES // 4 :][:: -max(4 * len(small) // (3 * _CASES), 1)][::-1]
+        buffers = self._subject.primal[0].contract.buffers.values()
+        optional = [arg.name for arg in buffers if arg.optional and not arg.is_written]
+        omissions = dict.fromkeys([*((name,) for name in optional), (*optional,)] if optional else [])
+        # Each optional input is left out alone, and all of them together.
+        return chosen + [case._replace(omitted=each) for each in omissions for case in chosen[:: _CASES // 4][:3]]

@@ -9,7 +9,7 @@ import torch
 from kerndex.formats.arguments import BufferArg, ScalarArg
 from kerndex.formats.contract import Contract, Shape
 from kerndex.formats.derivatives import is_differentiable
-from kerndex.formats.errors import ArgumentMismatch, Error, Unavailable
+from kerndex.formats.errors import ArgumentMismatch, Error, Unavailable, about
 from kerndex.formats.variant import Variant
 from kerndex.launch.binder import Kernel
 from kerndex.launch.local import LocalSession
@@ -81,6 +81,14 @@ class Functional:
                 if arg.fill is not None:
                     made.fill_(arg.fill)
         return kernel(**given)
+
+    def converted(self, position: int, value: Any) -> Any:
+        """A value of an unusual type, by the rules of a launch."""
+        arg = self.params[position]
+        with about(self.name):
+            if isinstance(arg, BufferArg):
+                raise ArgumentMismatch(f"{arg.name} is a {type(value).__name__}, but must be a tensor")
+            return arg.dtype.convert(arg.name, value)
 
     def zeros(self, name: str, shapes: Mapping[str, Shape], device: Any) -> Any:
         return torch.zeros(shapes[name], dtype=self._dtypes[name], device=device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from kerndex.formats.arguments import BufferArg
+from kerndex.formats.arguments import BufferArg, ScalarArg
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.derivatives import Pairing
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, suggest
@@ -18,6 +18,13 @@ from kerndex.launch.pytorch.gradients import Gradients, Operator, Paired
 from kerndex.registry.source import Source
 
 _MOST_ORDERS = 8
+_KINDS = {
+    "Tensor": (torch.Tensor,),
+    "SymInt": (int, torch.SymInt),
+    "bool": (bool,),
+    "float": (float, int, torch.Tensor, torch.SymFloat, torch.SymInt),
+}
+"""What the dispatcher may be given for each type of a schema. Anything else it would cast without a word."""
 
 _library = torch.library.Library("kerndex", "FRAGMENT")
 _lock = threading.RLock()
@@ -59,18 +66,15 @@ def _register(source: Source, kernel: list[KernelCallArtifact], orders: int) -> 
     return _registered[name]
 
 
+def _schema_type(arg: BufferArg | ScalarArg, real: str) -> str:
+    if isinstance(arg, BufferArg):
+        return "Tensor"
+    return "SymInt" if arg.dtype.is_integer else "bool" if arg.dtype.name == "bool" else real
+
+
 def _define(name: str, functional: Functional, gradients: Gradients, real: str) -> tuple[Operator, ...]:
     """`real` is the floating-point scalars' type. Returns the operator, and the ways in: eager, in torch.func."""
-    kinds = (
-        "Tensor"
-        if isinstance(arg, BufferArg)
-        else "SymInt"
-        if arg.dtype.is_integer
-        else "bool"
-        if arg.dtype.name == "bool"
-        else real
-        for arg in functional.params
-    )
+    kinds = (_schema_type(arg, real) for arg in functional.params)
     # The underscore keeps a name from being one of the schema's own words.
     params = [
         *(f"{kind}? {each}_" for kind, each in zip(kinds, functional.names, strict=True)),
@@ -92,8 +96,14 @@ def _define(name: str, functional: Functional, gradients: Gradients, real: str) 
             return recorded(*values)
         return launch(*values)
 
+    def dispatched(*values: Any) -> Any:
+        # A traced graph enters forward mode without telling Python, so only its tensors can tell.
+        tensors = (each for each in values if isinstance(each, torch.Tensor))
+        has_tangents = any(torch._unpack_dual(each, 0)[1] is not None for each in tensors)
+        return (recorded if has_tangents else with_autograd)(*values)
+
     _library.impl(name, functional.run, "CompositeExplicitAutograd")
-    _library.impl(name, with_autograd, "Autograd")
+    _library.impl(name, dispatched, "Autograd")
     torch.library.register_fake(overload, lambda *values: functional.outputs(values), lib=_library)
     return overload, with_autograd, transformable
 
@@ -102,6 +112,7 @@ def _function(name: str, functional: Functional, gradients: Gradients) -> Operat
     """torch.compile traces the function that this returns, so that is plain Python."""
     floats, title, takes_device = (*functional.floats,), functional.name, bool(functional.device_name)
     names = (*functional.names, *filter(None, [functional.device_name]))
+    usual = [(*_KINDS[_schema_type(arg, "float")], type(None)) for arg in functional.params]
     plain = _define(name, functional, gradients, "float")
     # A scalar that is to get a gradient is a tensor, which takes another schema.
     with_tensors = _define(f"{name}_tensors", functional, gradients, "Tensor") if floats else plain
@@ -119,6 +130,9 @@ def _function(name: str, functional: Functional, gradients: Gradients) -> Operat
         values = [*args, *[kwargs.pop(each, None) for each in names[len(args) :]]]
         if kwargs or len(values) > len(names):
             refuse(len(args), [*kwargs])
+        for position, kinds in enumerate(usual):
+            if not isinstance(values[position], kinds):
+                values[position] = functional.converted(position, values[position])
         if takes_device and values[-1] is not None:
             values[-1] = torch.empty(0, device=values[-1]).device  # "cuda" becomes the current one.
         has_tensors = False

@@ -16,7 +16,7 @@ _ON_CPU, _ON_CUDA = 1, 2
 """DLPack's numbers, which the structs carry."""
 _TOLERANCES = {"f64": {"ulp": 1 << 16, "atol": 1e-10}, "f32": {"ulp": 256, "atol": 1e-4}}
 """A GPU fuses other products and sums than a CPU does, and has other maths functions."""
-_MOST_SCATTERED = 1000
+_FEW = 1000
 
 
 def contract(args: Collection[Arg], roles: Collection[Roles]) -> dict[str, Any]:
@@ -32,9 +32,11 @@ def contract(args: Collection[Arg], roles: Collection[Roles]) -> dict[str, Any]:
     inputs |= {arg.name: {"min": 0, "max": most} for arg in args if arg.dtype.is_integer}
     inputs |= {"fused_steps": {"min": 1, "max": 4}} if "fused_steps" in inputs else {}
     named = dimensions(args, lanes)
-    if not accesses <= {"sample_local", "cross_sample_read"}:
-        # The order of atomic sums differs from run to run, which only a short one can bear.
-        inputs |= {name: {"min": 1, "max": _MOST_SCATTERED} for name in named}
+    # The order of atomic sums differs from run to run, which only a short one can bear.
+    is_scattered = not accesses <= {"sample_local", "cross_sample_read"}
+    # The gate's limit on bytes does not bound a dimension that no buffer has.
+    bounded = named if is_scattered else [name for name in named if name not in dimensions(args)]
+    inputs |= {name: {"min": 1, "max": _FEW} for name in bounded}
     return {
         "args": [*map(str, args), *(f"{name}: u32" for name in named)],
         "where": [f"{size} <= {U32_MAX}" for size in sizes if size.names and not size.name],

@@ -11,6 +11,7 @@ from kerndex.registry.eagle import entries
 from kerndex.registry.eagle.bundle import Plugin, read_bundle
 from kerndex.registry.eagle.roles import Names, Roles, Shapes
 from kerndex.registry.eagle.sequence import Launches
+from kerndex.registry.eagle.sidecars import Cell
 from kerndex.registry.inspection import read_all
 
 Kernel = dict[str, Any]
@@ -47,6 +48,8 @@ class Importer:
             declared = ((name, arg.shape) for name, arg in primal.buffers.items() if arg.shape is not None)
             for plane, axes in declared:
                 shapes[plane] = shapes[PREFIXES[derivative.kind] + plane] = [*map(str, axes)]
+            if derivative.kind == "jvp":
+                _expose_tangents(first.sidecar.cells, primal)
         taken = [name for each in sidecars for role, name in each.arg_spec if role != "nsamples"]
         names = Names([*taken, *first.sidecar.cells])
         roles = [Roles(each, sidecars, names, shapes) for each in sidecars]
@@ -70,10 +73,23 @@ class Importer:
                 raise InvalidArtifact(f"its primal, {derivative and derivative.primal}, is not among the plugins")
             mark = {"kind": derivative.kind, "primal": f"{self._prefix}{derivative.primal}.v{self._version}"}
             parsed = parse_derivative({**mark, "wrt": derivative.wrt}, kernel=name)
-            Pairing(parsed, self._contracts[derivative.primal], self._contracts[plugin.id])
+            pairing = Pairing(parsed, self._contracts[derivative.primal], self._contracts[plugin.id])
+            for arg in pairing.own.outputs:
+                if arg.name.startswith(PREFIXES[derivative.kind]) and arg.name not in pairing.results:
+                    raise InvalidArtifact(f"its output {arg.name} belongs to none of its primal's arguments")
             kernel["derivative"] = parsed.to_data("primal")
         except InvalidArtifact as error:
             self._warn(f"{name} is imported as an ordinary kernel, and not as a derivative: {error}")
+
+
+def _expose_tangents(cells: dict[str, Cell], primal: Contract) -> None:
+    """hawk hides the tangent of a reduction that is read again, and gives a vector's as one cell for each column."""
+    for arg in primal.outputs:
+        name, width = f"dot_{arg.name}", arg.fixed_length or 0
+        columns = [name] if name in cells else [f"{name}_{column}" for column in range(min(width, len(cells)))]
+        if columns and all(each in cells for each in columns):
+            parts = [*map(cells.pop, columns)]
+            cells[name] = Cell(op=parts[0].op, columns=sum(each.columns for each in parts))
 
 
 def _grouped(plugins: list[Plugin]) -> Iterator[list[Plugin]]:

@@ -104,7 +104,10 @@ class Roles:
         if not mutable or mutable.prior or mutable.default is not None or sidecar.schema_version == 1:
             return "inout", mutable and mutable.default
         # A sample that the mask skips keeps what it had.
-        return ("inout", 0) if any(each == "terminated" for each, _ in sidecar.arg_spec) else ("out", None)
+        is_masked = any(each == "terminated" for each, _ in sidecar.arg_spec)
+        # A compensated sink adds to two like planes, and no sidecar tells those from two that are only written.
+        is_paired = sum((each.dtype, each.width) == (mutable.dtype, mutable.width) for each in sidecar.mutables) > 1
+        return ("inout", 0) if is_masked or is_paired else ("out", None)
 
     def _shape(self, role: str, name: str) -> str:
         if (axes := self._axes(role, name)) is not None:
@@ -128,7 +131,7 @@ class Roles:
             )
         if name in self.rows:
             return [f"ceil_div({self.samples}, {ROW})"]
-        if name in self.columns or name in self.counters or (role, name) == ("lookup", "fused_steps"):
+        if name in (*self.columns, *self.counters, *sidecar.param_planes) or (role, name) == ("lookup", "fused_steps"):
             return [self.counters.get(name, 1)]
         if keyed := self._first.keyed.get(name):
             return [product([keyed.width, *(extent or self.lanes[0] for _, extent in keyed.axes)])]

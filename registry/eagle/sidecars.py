@@ -135,6 +135,8 @@ class Sidecar(BaseModel):
     params: list[Uniform | str] = []
     mutables: list[Mutable] = []
     buffers: list[Table] = []
+    param_planes: list[str] = []
+    """Uniforms that are passed as tables of one cell."""
     launch: Launch = Launch()
     plane_axes: dict[str, Axes] = {}
     gather_mats: dict[str, list[bool] | None] = {}
@@ -164,6 +166,12 @@ def read_sidecar(path: Path) -> Sidecar:
     for role, name in sidecar.arg_spec:
         if role not in ROLES:
             raise InvalidArtifact(f"{name} has the unknown role {role!r:.40}; {suggest(role, ROLES)}")
+    described = [*sidecar.arg_dtypes, *(getattr(each, "name", each) for each in (*sidecar.params, *sidecar.mutables))]
+    if unpassed := {*described} - {name for _, name in sidecar.arg_spec}:
+        raise InvalidArtifact(f"it describes {min(map(str, unpassed))!r:.80}, which is not in its arg_spec")
+    for name, dtype in sidecar.arg_dtypes.items():
+        if dtype.startswith("float") and (dtype == "float32") != (sidecar.scalar_type == "float32"):
+            raise InvalidArtifact(f"{name} is {dtype}, but its scalar_type is {sidecar.scalar_type}")
     if sidecar.derivative and sidecar.derivative.residuals:
         saved = ", ".join(map(str, sidecar.derivative.residuals))
         raise InvalidArtifact(f"it is a derivative with residuals ({saved:.200}), which its primal does not return")
@@ -199,5 +207,7 @@ def _read(path: Path, model: type[Document]) -> Document:
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
-        cause = " is missing" if problem["type"] == "missing" else f" is {problem['input']!r:.60}: {problem['msg']}"
+        is_name = problem["type"] == "string_pattern_mismatch"
+        rule = "a name is up to 64 ASCII letters, digits and _" if is_name else problem["msg"]
+        cause = " is missing" if problem["type"] == "missing" else f" is {problem['input']!r:.60}: {rule}"
         raise InvalidArtifact(f"{place:.200}{cause}") from None

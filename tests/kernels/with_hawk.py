@@ -2,7 +2,8 @@
 
 import hawk
 from hawk import Grid, Index, Int32, Kernel, Matrix, Mutable, Param, Scalar, Table, Terminated, Vector, Wide, WideOut
-from hawk.diff import jvp, vjp
+from hawk.diff import jvp, param_planes, vjp
+from hawk.ext import Kind, compensated
 from hawk.math import dot, n_samples, sin
 
 
@@ -80,17 +81,37 @@ def rows(lane: Grid["r", "c":8], x: Scalar, y: Mutable[Scalar]):
     y = x - hawk.sum(x, over="c")
 
 
+@hawk.kernel
+def spread(x: Scalar, mu: Mutable[Scalar], s: Mutable[Scalar]):
+    a = hawk.mean(x)
+    mu = a
+    s = hawk.mean((x - a) * (x - a))
+
+
+@hawk.kernel(kind=Kind("running", sink=compensated("y_lo")))
+def running(x: Scalar, y: Mutable[Scalar]):
+    y = x * x
+
+
+@hawk.kernel
+def scaled(x: Scalar, gain: Param, y: Mutable[Scalar]):
+    y = gain * x
+
+
 def derived(transform, primal, *wrt):
     return Kernel(f"{primal.name}_{transform.__name__}", transform(primal, wrt=wrt, primal_unit="elsewhere"))
 
 
-# hawk puts only kernels that reach across samples in the same way into one bundle.
+# hawk puts only kernels that reach across samples in the same way, and are of one kind, into one bundle.
 BUNDLES = {
     "local": [
-        *(energy, scalars, matrices, finishing, total, largest, centred, squares),
+        *(energy, scalars, matrices, finishing, total, largest, centred, squares, spread),
+        param_planes(scaled),
+        *(derived(vjp, total, "v", "k"), derived(jvp, total, "v", "k"), derived(jvp, spread, "x")),
         *(derived(vjp, energy, "v", "m", "k"), derived(jvp, energy, "v", "m", "k")),
         *(derived(vjp, centred, "x", "a"), derived(vjp, squares, "x")),
     ],
+    "compensated": [running],
     "reading": [tables, wide, boxed, derived(jvp, tables, "x", "t")],
     "writing": [histogram, rows, derived(vjp, tables, "x", "t")],
 }
