@@ -38,7 +38,7 @@ $(BIN)/python:
 # A folder's time changes when it gains a file, and that renews the links.
 EDITABLE = $(INSTALL) --config-settings editable_mode=strict --editable
 
-$(VENV)/.linked: pyproject.toml constraints.txt api formats formats/payloads registry registry/eagle registry/remote registry/std registry/std/cpu registry/std/cuda registry/triton launch launch/conformance launch/pytorch service service/catalogue | $(BIN)/python
+$(VENV)/.linked: pyproject.toml constraints.txt api formats formats/payloads registry registry/eagle registry/remote registry/std registry/std/cpu registry/std/cuda registry/triton launch launch/conformance launch/pytorch service service/catalogue service/cluster | $(BIN)/python
 	$(EDITABLE) ".$(if $(EXTRAS),[$(EXTRAS)])"
 	touch $@
 

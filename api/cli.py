@@ -188,11 +188,20 @@ def serve(
     host: Annotated[str, typer.Option(help="Beyond loopback, KERNDEX_TOKEN must be set.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8470,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Workers for HTTP launches; by default one a core, and one a GPU.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="A device's workers for HTTP launches; by default one a core, or one a GPU. On Ray, the most actors.",
+        ),
     ] = None,
     spares: Annotated[
         int | None, typer.Option(min=1, help="Fresh workers kept ready; by default two for the CPU, one for a GPU.")
     ] = None,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="Processes that answer HTTP on the one port.")] = 1,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Put the workers on this Ray cluster.")] = None,
+    is_direct: Annotated[
+        bool, typer.Option("--ray-direct", help="Send connections straight to their nodes, without TLS.")
+    ] = False,
     limits: Annotated[
         list[str] | None,
         typer.Option(
@@ -220,7 +229,9 @@ def serve(
 
     chosen = parse_limits([os.environ.get("KERNDEX_LIMITS", ""), *(limits or ())])
     allowed = (*map(str, readable or ()),), (*(passed or ()),)
-    settings = Settings(chosen, workers, spares, not unconfined, *allowed, trusted_keys(trust))
+    settings = Settings(
+        chosen, workers, spares, not unconfined, *allowed, trusted_keys(trust), processes, ray, is_direct
+    )
     if create and not os.path.lexists(registry):
         write_registry(registry, [])
 

@@ -92,6 +92,7 @@ class Adapter(Host):
                 raise TypeError(f"it has no method {lacking[0]}")
             if not isinstance(device := self.inner.device, Device) or isinstance(device.formats, str):
                 raise TypeError("its device must be a kerndex.Device, with a tuple of formats")
+            self.devices = min(max(operator.index(getattr(self.inner, "devices", 1)), 1), 100)
             formats = (*map(parse_format, device.formats),)
             for format in formats:
                 check_arch(format, device.arch)

@@ -1,7 +1,7 @@
 """What `registry.on(...)` and `kerndex.connect(...)` have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 from kerndex.formats.contract import Shape, check_shape
 from kerndex.formats.derivatives import choose_derivative
 from kerndex.formats.dtypes import BY_ANY_NAME, DTYPES, DType
-from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
+from kerndex.formats.errors import ArgumentMismatch, Error, InvalidArtifact, about
 from kerndex.formats.keys import PIPELINE, Version
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
@@ -18,6 +18,9 @@ from kerndex.launch.arrays import HostArray
 from kerndex.launch.batches import Batches
 from kerndex.launch.binder import Executor, Kernel, make_kernel
 from kerndex.launch.buffer import Buffer
+
+Arguments = Mapping[str, Any] | Sequence[Any]
+"""One call's: by name, or in a tuple or list."""
 
 
 class Session(ABC):
@@ -91,6 +94,19 @@ class Session(ABC):
                 raise
             self.synchronize()
 
+    def map(self, kernel: Kernel | str, calls: Iterable[Arguments], workers: int | None = None) -> Iterator[Any]:
+        """Launch once for each of `calls`, and give the results in order. A call that fails gives its `Error`.
+
+        A remote session spreads them over as many `workers` as its server has. A local one runs them in turn.
+        """
+        if workers is not None and (type(workers) is not int or workers < 1):
+            raise ArgumentMismatch(f"workers is {workers!r:.40}, but must be a whole number from 1")
+        if not isinstance(kernel, str | Kernel):
+            raise ArgumentMismatch(f"map takes a kernel or its name, and not a {type(kernel).__name__}")
+        if self._batches.position() is not None:
+            raise ArgumentMismatch("map waits for its results, so it cannot be part of a batch")
+        return self._map(self.kernel(kernel) if isinstance(kernel, str) else kernel, iter(calls), workers)
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for every launch so far."""
@@ -104,6 +120,13 @@ class Session(ABC):
     def __exit__(self, *failure: object) -> None:
         self.close()
 
+    def _map(self, kernel: Kernel, calls: Iterator[Arguments], workers: int | None) -> Iterator[Any]:
+        def run(call: Arguments) -> Any:
+            args, kwargs = split_arguments(call)
+            return kernel(*args, **kwargs)
+
+        return (outcome_of(run, index, call) for index, call in enumerate(calls))
+
     def _batching(self) -> AbstractContextManager[object]:
         return nullcontext()
 
@@ -115,3 +138,19 @@ class Session(ABC):
 
     @abstractmethod
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer: ...
+
+
+def split_arguments(call: Arguments) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(call, tuple | list):
+        return call, {}
+    if isinstance(call, Mapping) and all(isinstance(name, str) for name in call):
+        return (), call
+    raise ArgumentMismatch(f"a call is a dict of arguments by name, or a tuple, and not a {type(call).__name__}")
+
+
+def outcome_of(run: Callable[[Arguments], Any], index: int, call: Arguments) -> Any:
+    try:
+        return run(call)
+    except Error as error:
+        error.index = index
+        return error.with_traceback(None)  # Its frames would keep the call's arrays.

@@ -32,6 +32,11 @@ def chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
+def descriptor_path(file: BinaryIO) -> str:
+    """It opens even a file that has no name."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}"
+
+
 class Draft:
     """A file that nobody sees until it is given its name. Without one, it is gone when the block ends."""
 
@@ -46,6 +51,17 @@ class Draft:
             descriptor, self._is_named = os.open(self._spare, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), True
         self.file: BinaryIO = open(descriptor, "wb", buffering=_CHUNK)  # noqa: SIM115
 
+    @property
+    def reference(self) -> list[str]:
+        """What another process of the same user opens it by, while this one holds it."""
+        return [str(self._spare), str(self._spare) if self._is_named else descriptor_path(self.file)]
+
+    @classmethod
+    def of(cls, reference: list[str]) -> Self:
+        draft, (spare, path) = cls.__new__(cls), reference
+        draft._spare, draft._is_named, draft.file = Path(spare), spare == path, open(path, "r+b")  # noqa: SIM115
+        return draft
+
     def name(self, path: Path, durable: bool = True) -> None:
         """Take the place of whatever is at `path`, in the same file system."""
         self.file.flush()
@@ -53,9 +69,7 @@ class Draft:
             os.fsync(self.file)
         with opened_folder(self._spare.parent) as folder:
             if not self._is_named:
-                os.link(
-                    f"/proc/self/fd/{self.file.fileno()}", self._spare.name, dst_dir_fd=folder, follow_symlinks=True
-                )
+                os.link(descriptor_path(self.file), self._spare.name, dst_dir_fd=folder, follow_symlinks=True)
             os.replace(self._spare, path)
             if durable:
                 os.fsync(folder)

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, islice, takewhile
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from kerndex.formats.signing import MAX_SIGNATURES, signatures
 from kerndex.registry.reader import Reader
 from kerndex.registry.source import Source, matching, start_of
 
+File = tuple[str, int, int]
+"""A segment's name, inode and time."""
 Segment = Callable[[], Reader]
 """Opens it, or finds it open: a server may have more segments than it can keep descriptors for."""
 
@@ -25,16 +27,17 @@ class Pushed(NamedTuple):
     segments: dict[str, dict[int, tuple[Segment, ...]]]
     """By target and version, the oldest first."""
     keys: list[Key]
+    files: list[File]
 
-    def extended(self, more: Iterable[Segment]) -> "Pushed":
+    def extended(self, more: Mapping[File, Segment]) -> "Pushed":
         segments, keys = dict(self.segments), dict.fromkeys(self.keys)
-        for segment in more:
+        for segment in more.values():
             keys |= (listed := dict.fromkeys(segment().keys()))
             for target, names in groupby(listed, key=lambda key: key.target):
                 versions = segments[target] = dict(segments.get(target, {}))
                 for version in {key.version for key in names}:
                     versions[version] = (*versions.get(version, ()), segment)
-        return Pushed(segments, sorted(keys))
+        return Pushed(segments, sorted(keys), [*self.files, *more])
 
     def history(self, target: str, version: int) -> list[KernelCallArtifact]:
         """Every build that was ever pushed for a kernel, the oldest first."""
@@ -42,7 +45,7 @@ class Pushed(NamedTuple):
         return [artifact for segment in segments for artifact in segment().variants(target, version)]
 
 
-NOTHING_PUSHED = Pushed({}, [])
+NOTHING_PUSHED = Pushed({}, [], [])
 
 
 class Layers(Source):

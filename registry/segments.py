@@ -16,17 +16,18 @@ from kerndex.formats.keys import PIPELINE
 from kerndex.formats.signing import signatures
 from kerndex.registry.copying import copies
 from kerndex.registry.files import Draft, locked, opened_folder
-from kerndex.registry.layers import NOTHING_PUSHED, Layers, Pushed, newest
+from kerndex.registry.layers import NOTHING_PUSHED, File, Layers, Pushed, newest
 from kerndex.registry.reader import Reader
 from kerndex.registry.writer import write_into
 
+OUTCOMES = ("added", "replaced", "updated", "unchanged")
+"""Of a pushed variant. It is updated if only its doc or signatures are new."""
 _NAME = re.compile(r"[0-9]{10}\.kdx")
 _KEPT_OPEN = 256
 
 
 class Verdict(NamedTuple):
     outcome: str
-    """"added", "replaced", "updated" (its doc or signatures) or "unchanged"."""
     is_needed: bool
     """One that only the served file has is stored too, or else the next rebuild of that file could lose it."""
 
@@ -36,20 +37,19 @@ class Segments:
 
     def __init__(self, registry: Path) -> None:
         self.folder = registry.with_name(f"{registry.name}.d")
-        self._listed: list[tuple[str, int, int]] = []
         self._pushed = NOTHING_PUSHED
         self.removed: list[str] = []
         """The files that have gone from it, until the owner clears this."""
         self._open = lru_cache(_KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
 
-    def read(self) -> Pushed:
-        """As the folder is now."""
-        listed = sorted(self._list())
-        if listed != self._listed:
-            self.removed += sorted({each[0] for each in set(self._listed) - set(listed)})
-            known = len(self._listed) if listed[: len(self._listed)] == self._listed else 0
-            more = [partial(self._open, *each) for each in listed[known:]]
-            self._pushed, self._listed = (self._pushed if known else NOTHING_PUSHED).extended(more), listed
+    def read(self, files: list[File] | None = None) -> Pushed:
+        """As the folder is now, or as another process has found it."""
+        files, earlier = sorted(self._list()) if files is None else files, self._pushed.files
+        if files != earlier:
+            self.removed += sorted({each[0] for each in set(earlier) - set(files)})
+            known = len(earlier) if files[: len(earlier)] == earlier else 0
+            more = {each: partial(self._open, *each) for each in files[known:]}
+            self._pushed = (self._pushed if known else NOTHING_PUSHED).extended(more)
         return self._pushed
 
     def draft(self) -> Draft:
@@ -79,14 +79,14 @@ class Segments:
                 write_into(drafts[0].file, copies(displaced))
             with opened_folder(self.folder.parent) as parent:
                 os.fsync(parent)
-            last = int(self._listed[-1][0].partition(".")[0]) if self._listed else 0
+            last = int(files[-1][0].partition(".")[0]) if (files := layers.pushed.files) else 0
             names = [f"{number:010d}.kdx" for number in range(last + 1, last + 1 + len(drafts))]
             for name, each in zip(names, drafts, strict=True):
                 os.fchmod(each.file.fileno(), os.fstat(each.file.fileno()).st_mode & 0o444)
                 each.name(self.folder / name)
         return outcomes, names
 
-    def _list(self) -> Iterator[tuple[str, int, int]]:
+    def _list(self) -> Iterator[File]:
         if self.folder.exists():
             for entry in os.scandir(self.folder):
                 if _NAME.fullmatch(entry.name):

@@ -8,11 +8,12 @@ import os
 import signal
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 from typing import BinaryIO
 
 from kerndex.formats.errors import LimitExceeded
-from kerndex.registry.files import open_input
+from kerndex.registry.files import descriptor_path, open_input
 from kerndex.registry.reader import Reader
 
 IN_BACKGROUND_FROM = 64 << 20
@@ -21,7 +22,15 @@ _FICLONE = 0x40049409
 _MAP_FIXED = 0x10
 
 
-def open_snapshot(path: Path, at_once: bool = False) -> Reader:
+class Snapshot(Reader):
+    def __init__(self, file: BinaryIO, name: str, copy: BinaryIO) -> None:
+        super().__init__(file, name)
+        self.copy_path = descriptor_path(copy)
+        """For other processes, for as long as this lives."""
+        weakref.finalize(self, copy.close)
+
+
+def open_snapshot(path: Path, at_once: bool = False) -> Snapshot:
     """Read a private copy that has no name.
 
     A large file is copied in the background, unless `at_once`. Meanwhile the original is read, under a lease,
@@ -39,12 +48,12 @@ def open_snapshot(path: Path, at_once: bool = False) -> Reader:
         except OSError as error:
             raise LimitExceeded(f"there is no room for a private copy of {path}: {error.strerror}") from None
         if not at_once and size >= IN_BACKGROUND_FROM and _lease(original):
-            reader = Reader(original, str(path))
+            reader = Snapshot(original, str(path), copy)
             threading.Thread(target=_move, args=(reader, original, copy), daemon=True).start()
             return reader
         _copy(original, copy, size)
-    with original, copy:
-        return Reader(copy, str(path))
+    with original:
+        return Snapshot(copy, str(path), copy)
 
 
 def _lease(file: BinaryIO) -> bool:
@@ -65,7 +74,7 @@ def _copy(original: BinaryIO, copy: BinaryIO, size: int) -> None:
 
 
 def _move(reader: Reader, original: BinaryIO, copy: BinaryIO) -> None:
-    with original, copy:
+    with original:
         try:
             _copy(original, copy, len(reader.view))
             _map_over(reader.view, copy)

@@ -1,8 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import logging
-import socket
 from functools import partial
 from typing import Any
 
@@ -11,21 +9,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kerndex.formats.errors import ArgumentMismatch, Error, NotFound, Overloaded, about
+from kerndex.formats.errors import ArgumentMismatch, Error, NotFound, about
 from kerndex.service import models, requests, responses, wire
 from kerndex.service.catalogue.routes import add_catalogue_routes
 from kerndex.service.holdings import Holdings
-from kerndex.service.logs import log
 from kerndex.service.lookups import add_lookup_routes
-from kerndex.service.metrics import CONTENT_TYPE, Metrics
+from kerndex.service.metrics import CONTENT_TYPE
+from kerndex.service.office import Office
 from kerndex.service.publishing import add_publishing_routes
 from kerndex.service.requests import LaunchRequest
 from kerndex.service.settings import Limits
-from kerndex.service.supervisor import Supervisor
 from kerndex.service.tally import Tally
 
 
-def create_app(holdings: Holdings, supervisor: Supervisor, limits: Limits, metrics: Metrics) -> FastAPI:
+def create_app(holdings: Holdings, office: Office, limits: Limits, tally: Tally) -> FastAPI:
     problem = {
         "description": "An error",
         "content": {responses.PROBLEM: {"schema": models.Problem.model_json_schema()}},
@@ -38,17 +35,17 @@ def create_app(holdings: Holdings, supervisor: Supervisor, limits: Limits, metri
         redoc_url=None,
         redirect_slashes=False,
         responses={"default": problem},
-        exception_handlers=dict.fromkeys(failures, partial(_refusal, supervisor.tally)),
+        exception_handlers=dict.fromkeys(failures, partial(_refusal, tally)),
     )
-    _add_launch_routes(app, holdings, supervisor, limits)
-    add_lookup_routes(app, holdings, supervisor.tally, limits)
-    add_publishing_routes(app, holdings, limits)
-    add_catalogue_routes(app, holdings)
-    _add_operators_routes(app, supervisor, metrics)
+    _add_launch_routes(app, holdings, office, tally, limits)
+    add_lookup_routes(app, holdings, tally, limits)
+    add_publishing_routes(app, holdings, office, tally, limits)
+    add_catalogue_routes(app, holdings, office)
+    _add_operators_routes(app, office)
     return app
 
 
-def _add_launch_routes(app: FastAPI, holdings: Holdings, supervisor: Supervisor, limits: Limits) -> None:
+def _add_launch_routes(app: FastAPI, holdings: Holdings, office: Office, tally: Tally, limits: Limits) -> None:
     most = f"kerndex.connect takes more, but {wire.limit('body', limits.body)}"
 
     @app.post(
@@ -58,26 +55,22 @@ def _add_launch_routes(app: FastAPI, holdings: Holdings, supervisor: Supervisor,
     )
     async def launch(request: Request, target: str, version: str) -> Response:
         """Run a kernel once, on a shared worker."""
-        name, crew, outcome = None, None, Error.code
+        name = None
         try:
             name = holdings.source.artifacts(target, version)[0].key.name
             body, given = await requests.read_body(request, limits.body, most)
             asked, wanted = requests.parse(LaunchRequest, body, given, limits), requests.wanted(request, given)
-            with about(name), request.state.connection.cancelling():
-                crew = supervisor.crew(asked.backend)
-                answer = await crew.launch(asked.deadline, [name, given, wanted], memoryview(asked.args))
-            outcome = "ok"
-            return Response(answer, media_type=wanted)
-        except Error as error:
-            outcome = error.code
+        except (Error, ClientDisconnect) as error:
+            tally.launched(name, "none", error.code if isinstance(error, Error) else "abandoned")
             raise
-        except (asyncio.CancelledError, ClientDisconnect):
-            outcome = "abandoned"
+        try:
+            with about(name), request.state.connection.cancelling():
+                answer = await office.launch(
+                    asked.backend, asked.deadline, [name, given, wanted], memoryview(asked.args)
+                )
+        except asyncio.CancelledError:
             raise ClientDisconnect from None
-        finally:
-            backend = crew.backend if crew and crew.has_started else "none"
-            supervisor.tally.launches[backend, "http", outcome] += 1
-            log(logging.DEBUG, "launch", kernel=name, backend=backend, outcome=outcome)
+        return Response(answer, media_type=wanted)
 
     @app.get("/v1/connect", response_class=Response)
     async def connect(backend: str | None = None, deadline: float | None = None) -> None:
@@ -85,22 +78,15 @@ def _add_launch_routes(app: FastAPI, holdings: Holdings, supervisor: Supervisor,
         raise ArgumentMismatch("this route takes only an upgrade; a proxy must pass on Upgrade and Connection")
 
 
-def _add_operators_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics) -> None:
+def _add_operators_routes(app: FastAPI, office: Office) -> None:
     @app.get("/metrics", response_class=Response)
     async def measures() -> Response:
         """In Prometheus's text format."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE)
+        return Response(await office.metrics(), media_type=CONTENT_TYPE)
 
     @app.get("/v1/workers")
     async def workers() -> models.Workers:
-        node = socket.gethostname()
-        return models.Workers(
-            workers=[
-                models.Worker(backend=each.backend, device=each.device, node=node, pid=each.pid, state=each.state)
-                for each in supervisor.workers
-                if each.state != "ended"
-            ]
-        )
+        return models.Workers(**await office.workers())
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -110,10 +96,7 @@ def _add_operators_routes(app: FastAPI, supervisor: Supervisor, metrics: Metrics
     @app.get("/readyz")
     async def readiness() -> dict[str, Any]:
         """Every backend that this machine has can launch."""
-        ready, backends = supervisor.readiness()
-        if not ready:
-            raise Overloaded("; ".join(f"{name}: {word}" for name, word in backends.items()))
-        return {"status": "ready", "backends": backends}
+        return {"status": "ready", "backends": await office.readiness()}
 
 
 def _invalid(error: RequestValidationError) -> Error:
@@ -132,5 +115,5 @@ async def _refusal(tally: Tally, request: Request, error: Exception) -> Response
         tally.refused(wire.limit_named(error))
     elif isinstance(error, ClientDisconnect):
         error = ArgumentMismatch("the body was cut short")
-    answer = responses.problem(error if isinstance(error, Error) else Error("the server failed; its log has the cause"))
+    answer = responses.problem(error if isinstance(error, Error) else Error(wire.FAILED))
     return Response(answer.body, answer.status, headers | {k.decode(): v.decode() for k, v in answer.headers})

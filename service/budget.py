@@ -13,8 +13,16 @@ _SMALL = 1 << 16
 class Budget:
     """The bytes of all the bodies that the server holds, on their way in or out."""
 
-    def __init__(self, most: int) -> None:
-        self.held, self._most = 0, most
+    def __init__(self, most: int, cells: memoryview | None = None, own: int = 0) -> None:
+        """Several processes share `cells`, and each writes only its `own`."""
+        self._most, self._cells, self._own = most, [0] if cells is None else cells, own
+
+    @property
+    def held(self) -> int:
+        return sum(self._cells)
+
+    def add(self, size: int) -> None:
+        self._cells[self._own] += size
 
     @property
     def is_spent(self) -> bool:
@@ -30,7 +38,7 @@ class Budget:
         try:
             yield share
         finally:
-            self.held -= share.size
+            self.add(-share.size)
 
 
 class Share:
@@ -44,5 +52,5 @@ class Share:
             self._budget.check(size - self.size)
 
     def resize(self, size: int) -> None:
-        self._budget.held += size - self.size
+        self._budget.add(size - self.size)
         self.size = size

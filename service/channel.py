@@ -31,7 +31,7 @@ class Channel:
         self, sock: socket.socket, encode: Callable[[Any], Any] | None = None, max_header: int = MAX_HEADER
     ) -> None:
         sock.setblocking(False)
-        self.socket = sock
+        self.socket, self.poll_seconds = sock, POLL_SECONDS
         self.patience: Callable[[], float | None] = lambda: None
         """Asked before each sleep for the seconds of silence after which the peer counts as gone."""
         self.is_between_frames = True
@@ -113,7 +113,7 @@ class Channel:
             filled += self._read(destination[filled:])
 
     def _read(self, destination: memoryview) -> int:
-        receive, until = self.socket.recv_into, perf_counter() + POLL_SECONDS
+        receive, until = self.socket.recv_into, perf_counter() + self.poll_seconds
         while True:
             try:
                 if count := receive(destination):

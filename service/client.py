@@ -1,9 +1,10 @@
 """`kerndex.connect`: a session whose device is a worker on a server."""
 
 import itertools
+import json
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -11,15 +12,17 @@ import numpy as np
 
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
+from kerndex.formats.errors import Error, Unreachable
 from kerndex.formats.keys import Version, split_backend, split_name
 from kerndex.formats.variant import Variant
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HOST, HostArray
+from kerndex.launch.binder import Kernel
 from kerndex.launch.buffer import Buffer, Memory
 from kerndex.launch.call import Call
 from kerndex.launch.plan import Operand, Plan
-from kerndex.launch.session import Session
-from kerndex.registry.remote.endpoint import Endpoint
+from kerndex.launch.session import Arguments, Session
+from kerndex.registry.remote.endpoint import Endpoint, Request
 from kerndex.registry.remote.served import ServedSource
 from kerndex.registry.source import untrusted
 from kerndex.registry.vetting import Trust, Trusting, trusted_keys
@@ -34,10 +37,14 @@ class Remote(Session):
 
     def __init__(self, url: str, backend: str, token: str | None, deadline: float, trust: Trust) -> None:
         super().__init__()
-        split_backend(backend)
+        self._kind = split_backend(backend)[0]
         keys = trusted_keys(trust)
         self._trusted = Trusting(ServedSource(url, token), keys) if keys else None
-        self.link = Link(Endpoint(url, token), backend, wire.check_deadline(deadline))
+        self._endpoint = Endpoint(url, token)
+        self.link = Link(self._endpoint, backend, wire.check_deadline(deadline))
+        self._another = partial(Remote, url, backend, token, deadline, trust)
+        self._spares: list[Remote] | None = []
+        """The connections that `map` has opened and is not using. None once the session is closed."""
         self.place = f"{backend} at {url} (connection {next(_connections)})"
         self._handles = itertools.count(1)
 
@@ -45,7 +52,25 @@ class Remote(Session):
         self.link.synchronize()
 
     def close(self) -> None:
+        spares, self._spares = self._spares, None
+        for spare in spares or ():
+            spare.link.drop()
         self.link.close()
+
+    def borrow(self) -> "Remote":
+        if self._spares is None:
+            raise Unreachable(f"the connection to {self._endpoint.url} was closed")
+        with suppress(IndexError):
+            return self._spares.pop()
+        return self._another()
+
+    def give_back(self, spare: "Remote") -> None:
+        with suppress(Error):
+            spare.synchronize()
+        if (spares := self._spares) is not None:
+            spares.append(spare)
+        if self._spares is None:
+            spare.link.drop()
 
     def transfer(self, operation: Sequence[Any], up: list[HostArray], down: list[HostArray]) -> None:
         """An operation that sends host arrays, fills others, or both."""
@@ -70,6 +95,14 @@ class Remote(Session):
                 raise
             finally:
                 link.batching = False
+
+    def _map(self, kernel: Kernel, calls: Iterator[Arguments], workers: int | None) -> Iterator[Any]:
+        from kerndex.service.mapping import Spread
+
+        if workers is None:
+            listed = json.loads(self._endpoint.ask(Request(self._endpoint.at("/v1/workers"), {})).body)
+            workers = listed["capacity"].get(self._kind) or listed["capacity"].get("cpu") or 1
+        return Spread(self, kernel, workers).results(calls)
 
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
         target, number = split_name(target, version)

@@ -1,22 +1,22 @@
-"""One backend's workers: spares that have served nobody, a pool for HTTP launches, and one for each connection."""
+"""One device's workers: spares that have served nobody, a pool for HTTP launches, and one for each connection."""
 
 import asyncio
 import logging
 import os
+import socket
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded, Unavailable
 from kerndex.service import status, wire
-from kerndex.service.budget import Budget
-from kerndex.service.holdings import Holdings
+from kerndex.service.handover import hand_over
 from kerndex.service.logs import log
-from kerndex.service.process import NotTaken, WorkerProcess
+from kerndex.service.posts import Post
+from kerndex.service.process import NotTaken, Supply, WorkerProcess
+from kerndex.service.roll import FAULTS, Roll
 from kerndex.service.settings import Settings
-from kerndex.service.tally import FAULTS, Tally
 
 _FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
 _KILLS_IN_A_ROW = 10
@@ -24,19 +24,18 @@ _KILLS_IN_A_ROW = 10
 _CORES = len(os.sched_getaffinity(0))
 
 
-class Crew:
-    def __init__(self, backend: str, holdings: Holdings, settings: Settings, tally: Tally, budget: Budget) -> None:
-        self.backend, self._holdings, self._settings = backend, holdings, settings
-        self._tally, self._budget = tally, budget
-        self.workers: list[WorkerProcess] = []
-        self.failure: Error | None = None
-        """Why workers cannot start."""
-        self.has_started = False
-        self.queued = self.connections = 0
+class Crew(Post):
+    def __init__(self, backend: str, supply: Supply, settings: Settings, roll: Roll, node: str) -> None:
         # Processes take turns on a GPU, and each costs its memory.
-        self._turns = asyncio.Semaphore(settings.workers or (_CORES if backend == "cpu" else 1))
+        super().__init__(backend, settings.workers or (_CORES if backend == "cpu" else 1))
+        self._supply, self._settings, self._roll, self._node = supply, settings, roll, node
+        self.on_change: Callable[[], None] = lambda: None
+        self.workers: list[WorkerProcess] = []
+        self.devices = 1
+        """Of its kind, on this machine."""
         self._wanted_spares = settings.spares or (2 if backend == "cpu" else 1)
         self._spares: list[WorkerProcess] = []
+        self._attended: set[WorkerProcess] = set()
         self._shared: list[WorkerProcess] = []
         self._waiting: deque[asyncio.Future[WorkerProcess]] = deque()
         self._starting: set[asyncio.Task[None]] = set()
@@ -44,21 +43,11 @@ class Crew:
         self._failures, self._kills, self._retry_at, self._closed = 0, 0, 0.0, False
 
     @property
-    def is_absent(self) -> bool:
-        """Whether the machine lacks this backend, rather than has it out of order."""
-        return isinstance(self.failure, Unavailable) and not self.has_started
-
-    @property
-    def trouble(self) -> str | None:
-        """Why a launch would not be served now."""
-        if self.failure or not self.has_started:
-            return str(self.failure or "starting")
-        if self._budget.is_spent:
-            return "the server holds too many bodies"
-        return "its queue is full" if self._turns.locked() and self.queued >= self._settings.limits.queue else None
+    def leaving(self) -> int:
+        return sum(worker.state == "ended" for worker in self._attended)
 
     def spawn_early(self) -> None:
-        self._early = WorkerProcess(self.backend, self._holdings, self._settings)
+        self._early = WorkerProcess(self.backend, self._supply, self._settings)
 
     def replenish(self) -> None:
         """Start what is missing: spares one at a time, so that they take little from running kernels."""
@@ -71,7 +60,7 @@ class Crew:
         for _ in range(min(missing, at_once) - len(self._starting)):
             self._starting.add(asyncio.create_task(self._start()))
 
-    async def fresh(self) -> WorkerProcess:
+    async def _fresh(self) -> WorkerProcess:
         """One that has served nobody."""
         while (worker := await self._next_spare()).state != "idle":
             pass  # It has died meanwhile.
@@ -94,42 +83,25 @@ class Crew:
                 self._spares.append(waiter.result())
             raise
 
-    @contextmanager
-    def connection(self) -> Iterator[None]:
-        leaving = sum(worker.transport == "connection" and worker.state == "ended" for worker in self.workers)
-        if self.connections - leaving >= (most := self._settings.limits.connections):
-            raise Overloaded(f"all {self.backend} connections are taken; {wire.limit('connections', most)}")
-        self.connections += 1
+    async def attend(self, client: socket.socket, deadline: float, key: bytes) -> None:
+        self._attended.add(worker := await self._fresh())
         try:
-            yield
+            await hand_over(client, worker, deadline, key, self._node)
         finally:
-            self.connections -= 1
+            self._attended.remove(worker)
 
-    async def launch(self, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes:
-        if self._turns.locked() and self.queued >= (most := self._settings.limits.queue):
-            raise Overloaded(
-                f"all {self.backend} workers are busy, and {most} launches wait; {wire.limit('queue', most)}"
-            )
-        arrived = monotonic()
-        self.queued += 1
-        try:
-            await self._turns.acquire()
-        finally:
-            self.queued -= 1
-        try:
-            self._budget.check()  # Its answer will need room too.
-            while True:
-                self._shared = [worker for worker in self._shared if worker.state == "idle"]
-                worker = self._shared.pop() if self._shared else await self.fresh()
-                self._tally.waited(self.backend, waited := monotonic() - arrived)
-                try:
-                    return await worker.launch(deadline, [*request, waited], body)
-                except NotTaken:
-                    pass
-                finally:
-                    self._shared.append(worker)
-        finally:
-            self._turns.release()
+    async def launch(self, deadline: float, request: list[Any], waited: float, body: bytes | memoryview) -> bytes:
+        arrived = monotonic() - waited
+        while True:
+            self._shared = [worker for worker in self._shared if worker.state == "idle"]
+            worker = self._shared.pop() if self._shared else await self._fresh()
+            self._roll.waited(self.kind, waited := monotonic() - arrived)
+            try:
+                return await worker.launch(deadline, [*request, waited], body)
+            except NotTaken:
+                pass
+            finally:
+                self._shared.append(worker)
 
     async def close(self) -> None:
         self._closed = True
@@ -142,7 +114,7 @@ class Crew:
     async def _start(self) -> None:
         worker = None
         try:
-            worker, self._early = self._early or WorkerProcess(self.backend, self._holdings, self._settings), None
+            worker, self._early = self._early or WorkerProcess(self.backend, self._supply, self._settings), None
             self.workers.append(worker)
             await worker.start()
         except (Error, OSError) as error:
@@ -157,14 +129,17 @@ class Crew:
         self.replenish()
 
     def _started(self, worker: WorkerProcess) -> None:
-        if self.failure or not self.has_started:
+        if is_news := self.failure or not self.has_started:
             log(logging.INFO, "backend_ready", backend=self.backend, device=worker.device)
         self.failure, self._failures, self._kills, self._retry_at, self.has_started = None, 0, 0, 0.0, True
-        self._tally.started(self.backend)
+        self.devices = worker.devices
+        self._roll.started(self.kind)
         if waiter := next((waiter for waiter in self._waiting if not waiter.done()), None):
             waiter.set_result(worker)
         else:
             self._spares.append(worker)
+        if is_news:
+            self.on_change()
 
     def _failed(self, error: Exception) -> None:
         is_absent = isinstance(error, Unavailable) and not self.has_started
@@ -176,9 +151,10 @@ class Crew:
         if is_absent:
             log(logging.INFO, "backend_absent", backend=self.backend, cause=str(error))
         else:
-            self._tally.starts[self.backend, "failed"] += 1
+            self._roll.starts[self.kind, "failed"] += 1
             log(logging.ERROR, "worker_start_failed", backend=self.backend, cause=str(error), retry_in=wait)
         self._refuse_waiting(failure)
+        self.on_change()
 
     def _refuse_waiting(self, error: Error) -> None:
         for waiter in self._waiting:
@@ -189,7 +165,7 @@ class Crew:
         self.workers.remove(worker)
         if worker.device:
             reason, error = ending = worker.ended.result()
-            self._tally.retire(worker, ending)
+            self._roll.retire(worker, ending)
             was_cut_short = reason == "shutdown" and worker.page.slots[status.EXPIRES]
             level = logging.WARNING if reason in FAULTS or was_cut_short else logging.DEBUG
             fields = {"backend": self.backend, "pid": worker.pid, "transport": worker.transport, "reason": reason}

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
-from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.compression import Expansion
-from kerndex.formats.errors import ArgumentMismatch, NotFound
-from kerndex.formats.keys import is_target, parse_format, split_name
+from kerndex.formats.errors import ArgumentMismatch
 from kerndex.service.holdings import Holdings
 from kerndex.service.responses import Answer, problem
 
@@ -40,7 +38,8 @@ class Downloads:
         """The plain answer, its ETag, and the answer as it is stored if that differs. None holds a copy."""
         target, version, format = path.split("/")[3:6]
         options = dict(parse_qsl(query.decode("latin-1"))) if query else {}
-        artifact = self._find(target, version, format, options.get("arch"), options.get("sha256"))
+        named, holdings = (target, version, format, options.get("arch")), self._holdings
+        artifact = holdings.by_digest(*named, options["sha256"]) if "sha256" in options else holdings.source.get(*named)
         stored, size, tag = artifact.stored(), artifact.size, b'"%s"' % artifact.sha256.encode()
         # A rebuild may change a version's bytes, so only a URL with the digest in it is kept for good.
         life = (
@@ -67,24 +66,6 @@ class Downloads:
             tag,
             Answer(200, [*(dict(headers) | changed).items()], stored),
         )
-
-    def _find(self, target: str, version: str, format: str, arch: str | None, digest: str | None) -> KernelCallArtifact:
-        source = self._holdings.source
-        if digest is None:
-            return source.get(target, version, format, arch)
-        (name, number), format = split_name(target, version), parse_format(format)
-
-        def among(builds: list[KernelCallArtifact]) -> KernelCallArtifact | None:
-            fitting = (each for each in builds if each.format == format and arch in (None, each.arch))
-            return next((each for each in fitting if each.sha256 == digest), None)
-
-        found = among(source.variants(name, number))
-        if found := found or (
-            among(source.replaced(name, number, lately=True)) if number and is_target(name) else None
-        ):
-            return found
-        current = source.get(target, version, format, arch)
-        raise NotFound(f"{current.key} for {current.arch} has the digest {current.sha256}, not the one asked for")
 
 
 def _part(whole: Answer, header: bytes) -> Answer:

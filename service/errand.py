@@ -9,7 +9,7 @@ from kerndex.service.workbench import Workbench
 
 
 def answer_launch(
-    bench: Workbench, control: Channel, generation: int, name: str, given: str, wanted: str, queued: float
+    bench: Workbench, control: Channel, name: str, given: str, wanted: str, generation: int, queued: float
 ) -> bytes:
     """The frame's body is the request's `args`. `given` and `wanted` are kinds of body."""
     limits, arrived = bench.limits, perf_counter()

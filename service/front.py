@@ -10,13 +10,15 @@ from kerndex.service import downloads
 from kerndex.service.budget import Budget
 from kerndex.service.downloads import Downloads
 from kerndex.service.guard import Guard
+from kerndex.service.holdings import Holdings
 from kerndex.service.responses import PIECE, Answer, problem
 from kerndex.service.tally import Tally
 
 
 class Front:
-    def __init__(self, app: ASGIApp, guard: Guard, payloads: Downloads, budget: Budget, tally: Tally) -> None:
-        self._app, self._guard, self._payloads, self._budget, self._tally = app, guard, payloads, budget, tally
+    def __init__(self, app: ASGIApp, guard: Guard, holdings: Holdings, budget: Budget, tally: Tally) -> None:
+        self._app, self._guard, self._budget, self._tally = app, guard, budget, tally
+        self._payloads, self._catch_up = Downloads(holdings, guard.needs_token), holdings.catch_up
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = scope["method"], scope["path"], scope["query_string"], dict(scope["headers"])
@@ -37,6 +39,7 @@ class Front:
         """None leaves the request to FastAPI."""
         if refusal := self._guard.refusal(path, headers):
             return problem(refusal)
+        self._catch_up()
         if method not in ("GET", "HEAD") or not downloads.PATH.fullmatch(path):
             return None
         try:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from kerndex.formats.errors import Unauthorized
 from kerndex.registry.remote.routes import is_loopback
+from kerndex.service.settings import tokens
 from kerndex.service.tally import Tally
 
 _OPEN_PATHS = ("/healthz", "/readyz", "/")
@@ -22,7 +23,9 @@ _OFF = "publishing is off: this server was started with no value in KERNDEX_PUBL
 
 
 class Guard:
-    def __init__(self, token: str, publish_token: str, tally: Tally) -> None:
+    def __init__(self, tally: Tally) -> None:
+        token, publish_token = tokens()
+        self.needs_token = bool(token)
         # Digests are compared, so that the time shows neither a token's bytes nor its length.
         self._digest, self._publishers = (sha256(t.encode()).digest() if t else b"" for t in (token, publish_token))
         self._tally = tally

@@ -1,6 +1,7 @@
 """The client's connection to its worker: queues operations, sends them in frames, and takes the replies."""
 
 import base64
+import contextlib
 import os
 import socket
 import threading
@@ -41,7 +42,7 @@ class Link:
         self.batching = False
         self.launched = 0
         """The launches of the open batch that the worker has answered for."""
-        self._endpoint, self._deadline = endpoint, deadline
+        self._endpoint, self._deadline, self._node = endpoint, deadline, ""
         self._path = f"/v1/connect?{urlencode({'backend': backend, 'deadline': deadline})}"
         self._queue: list[Operation] = []
         self._awaited: deque[list[Operation]] = deque()
@@ -112,6 +113,18 @@ class Link:
                 self._closed = True
                 self.drop()
 
+    def ensure(self) -> None:
+        """For one of many threads' links: have a worker, so that a refusal of one need not cost a call."""
+        with self.lock:
+            if not self._channel:
+                self._exchange(None, (), (), True)
+            cast(Channel, self._channel).poll_seconds = 0  # It would keep the GIL from the other threads.
+
+    def interrupt(self) -> None:
+        """From another thread: fail the exchange that is under way."""
+        with contextlib.suppress(OSError, AttributeError):
+            socket.socket.shutdown(self._channel.socket, socket.SHUT_RDWR)  # type: ignore[union-attr]
+
     def drop(self) -> None:
         """Give up the worker, and with it every buffer and every reply still to come."""
         if self._channel:
@@ -155,7 +168,9 @@ class Link:
             # Ctrl-C too: a reply that nobody waits for must never be taken for the next call's.
             self.drop()
             if isinstance(error, OSError):
-                raise failure or Unreachable(f"lost the connection to {self._endpoint.url}: {error}") from None
+                raise failure or Unreachable(
+                    f"lost the connection to {self._node}{self._endpoint.url}: {error}"
+                ) from None
             raise
         if failure:
             raise failure
@@ -216,6 +231,7 @@ class Link:
         if reply.headers["Sec-WebSocket-Protocol"] != wire.PROTOCOL:
             sock.close()
             raise Unreachable(f"{self._endpoint.url} does not speak {wire.PROTOCOL}")
+        self._node = f"the node {node:.80} of " if (node := reply.headers["Kerndex-Node"]) else ""
         self._channel = Channel(sock, encode=attrgetter("reference"))
         weakref.finalize(self._channel, sock.close)
         wire.keep_alive(sock)

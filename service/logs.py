@@ -6,7 +6,7 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from time import monotonic
 from typing import Any
@@ -24,6 +24,10 @@ def log(level: int, event: str, **fields: Any) -> None:
     _logger.log(level, event, extra={"fields": fields})
 
 
+def current_level() -> str:
+    return str(logging.getLevelName(_logger.getEffectiveLevel()))
+
+
 def note_damage(error: Error) -> None:
     """Its client is told too, but only the operator can mend it."""
     if isinstance(error, Corrupt) and error.status == Corrupt.status and not error.is_remote:
@@ -39,8 +43,7 @@ class _Handler(logging.Handler):
         self._second, self._counts, self._dropped = 0, dict[str, int](), 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = getattr(record, "fields", None)
-        event = str(record.msg) if fields is not None else record.name
+        event, fields = _event(self, record)
         if self._second != (second := int(monotonic())):
             self._second, self._counts = second, {}
         self._counts[event] = self._counts.get(event, 0) + 1
@@ -51,7 +54,7 @@ class _Handler(logging.Handler):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "event": event,
-            **({"message": self.format(record)} if fields is None else fields),
+            **fields,
             **({"lines_dropped": self._dropped} if self._dropped else {}),
         }
         self._dropped = 0
@@ -78,3 +81,24 @@ def logging_to_stderr(level: str) -> Iterator[None]:
         with contextlib.suppress(queue.Full):
             handler.lines.put_nowait(None)
         writer.join(1)
+
+
+@contextlib.contextmanager
+def forwarding(level: str, send: Callable[[int, str, dict[str, Any]], None]) -> Iterator[None]:
+    """On a cluster's node, whose events go to the server's log."""
+
+    class Forwarder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(record.levelno, *_event(self, record))
+
+    _logger.addHandler(handler := Forwarder())
+    _logger.setLevel(level)
+    try:
+        yield
+    finally:
+        _logger.removeHandler(handler)
+
+
+def _event(handler: logging.Handler, record: logging.LogRecord) -> tuple[str, dict[str, Any]]:
+    fields = getattr(record, "fields", None)
+    return (record.name, {"message": handler.format(record)}) if fields is None else (str(record.msg), fields)

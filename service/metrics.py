@@ -1,115 +1,100 @@
 """GET /metrics. Nothing is worked out until it is asked for, so a look-up or a launch pays only for an addition."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+import asyncio
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from operator import add
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from kerndex.formats.errors import Error
 from kerndex.service import status
-from kerndex.service.holdings import Holdings
-from kerndex.service.supervisor import Supervisor
+from kerndex.service.peer import Peer
+from kerndex.service.tally import Row
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-Values = Mapping[Any, float]
-"""By tuples of labels' values."""
+_METRICS: dict[str, tuple[Any, str, str]] = {
+    "lookups": (Counter, "route outcome", "Look-ups, with each key of a batch as one"),
+    "launches": (Counter, "backend transport outcome", "Launches"),
+    "refusals": (Counter, "cause", "Requests refused by the guard or by a limit"),
+    "kernel_seconds": (Histogram, "backend transport", "Finished launches"),
+    "queue_seconds": (Histogram, "backend", "HTTP launches' waits"),
+    "transfer_seconds": (Counter, "backend transport", "Workers' time taking in and sending arrays"),
+    "transfer_bytes": (Counter, "backend direction", "Arrays that workers took in and sent"),
+    "worker_starts": (Counter, "backend outcome", "Attempts to start a worker"),
+    "worker_exits": (Counter, "backend reason", "Workers that ended"),
+    "cache_events": (Counter, "backend cache event", "In workers' module caches and pools"),
+    "cache_bytes": (Gauge, "backend cache", "Loaded payloads, and idle pooled memory"),
+    "resident_bytes": (Gauge, "backend", "Connections' buffers"),
+    "workers": (Gauge, "backend state", "Worker processes"),
+    "queue_depth": (Gauge, "backend", "HTTP launches that wait"),
+    "sockets": (Gauge, "", "Open HTTP connections"),
+    "buffered_bytes": (Gauge, "", "Bodies that the server holds"),
+    "pushes": (Counter, "outcome", "Pushes"),
+    "reloads": (Counter, "outcome", "Changes to the file"),
+    "stale": (Gauge, "", "1 while the file on disk is refused"),
+    "ready": (Gauge, "", "1 if /readyz answers 200"),
+    "process_exits": (Counter, "", "HTTP processes that ended and were replaced"),
+    "actors_lost": (Counter, "backend", "Ray actors that were lost, alone or with their node"),
+}
+_PATIENCE = 2.0
 
 
-class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, holdings: Holdings, sockets: Callable[[], int]) -> None:
-        self._supervisor, self._holdings, self._sockets = supervisor, holdings, sockets
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+def render(rows: Iterable[Row]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Rows(rows))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+
+class _Rows(Collector):
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = _summed(rows)
 
     def collect(self) -> Iterator[Metric]:
-        supervisor, tally = self._supervisor, self._supervisor.tally
-        crews = {name: crew for name, crew in supervisor.crews.items() if crew.has_started}
-        workers = [worker for worker in supervisor.workers if worker.backend in crews]
-        pages = tally.pages(workers)
-
-        def summed(slots: Mapping[Any, int]) -> Values:
-            """By backend, and then by the labels that `slots` gives."""
-            sums: dict[tuple[str, ...], float] = {}
-            for (backend, _), page in pages.items():
-                for labels, slot in slots.items():
-                    sums[backend, *labels] = sums.get((backend, *labels), 0) + page[slot]
-            return sums
-
-        yield _counter("lookups", "Look-ups, with each key of a batch as one", "route outcome", tally.lookups)
-        yield _counter("launches", "Launches", "backend transport outcome", _launches(tally.launches, pages))
-        refusals = Counter(tally.refusals)
-        refusals.update(
-            {(name,): int(sum(page[slot] for page in pages.values())) for name, slot in status.REFUSALS.items()}
-        )
-        yield _counter("refusals", "Requests refused by the guard or by a limit", "cause", refusals)
-        kernel_times = {key: [*page[status.BUCKETS :], page[status.KERNEL_SECONDS]] for key, page in pages.items()}
-        yield _histogram("kernel_seconds", "Finished launches", "backend transport", kernel_times)
-        yield _histogram("queue_seconds", "HTTP launches' waits", "backend", {(b,): w for b, w in tally.waits.items()})
-        moving = {key: page[status.TRANSFER_SECONDS] for key, page in pages.items()}
-        yield _counter("transfer_seconds", "Workers' time taking in and sending arrays", "backend transport", moving)
-        moved = summed({("in",): status.BYTES_IN, ("out",): status.BYTES_OUT})
-        yield _counter("transfer_bytes", "Arrays that workers took in and sent", "backend direction", moved)
-        yield _counter("worker_starts", "Attempts to start a worker", "backend outcome", tally.starts)
-        yield _counter("worker_exits", "Workers that ended", "backend reason", tally.exits)
-        events = {
-            ("modules", "hit"): status.MODULE_HITS,
-            ("modules", "miss"): status.MODULE_MISSES,
-            ("modules", "eviction"): status.MODULE_EVICTIONS,
-            ("buffers", "hit"): status.POOL_HITS,
-            ("buffers", "miss"): status.POOL_MISSES,
+        families = {
+            name: kind(f"kerndex_{name}", text, labels=labels.split())
+            for name, (kind, labels, text) in _METRICS.items()
         }
-        yield _counter("cache_events", "In workers' module caches and pools", "backend cache event", summed(events))
-        held = summed({("modules",): status.MODULE_BYTES, ("buffers",): status.POOL_BYTES})
-        yield _gauge("cache_bytes", "Loaded payloads, and idle pooled memory", "backend cache", held)
-        yield _gauge("resident_bytes", "Connections' buffers", "backend", summed({(): status.RESIDENT_BYTES}))
-        states = Counter((worker.backend, worker.state) for worker in workers if worker.state != "ended")
-        every = {(b, state): states[b, state] for b in crews for state in ("starting", "idle", "busy", "connected")}
-        yield _gauge("workers", "Worker processes", "backend state", every)
-        yield _gauge("queue_depth", "HTTP launches that wait", "backend", {(b,): c.queued for b, c in crews.items()})
-        yield _gauge("sockets", "Open HTTP connections", "", {(): self._sockets()})
-        yield _gauge("buffered_bytes", "Bodies that the server holds", "", {(): supervisor.budget.held})
-        holdings = self._holdings
-        yield _counter("pushes", "Pushes", "outcome", {(k,): n for k, n in holdings.pushes.items()})
-        yield _counter("reloads", "Changes to the file", "outcome", {(k,): n for k, n in holdings.reloads.items()})
-        yield _gauge("stale", "1 while the file on disk is refused", "", {(): holdings.refusal is not None})
-        yield _gauge("ready", "1 if /readyz answers 200", "", {(): supervisor.readiness()[0]})
+        bounds = [*map(str, status.BOUNDS), "+Inf"]
+        for name, labels, (*counts, value) in self._rows:
+            buckets = [[*zip(bounds, accumulate(counts), strict=True)]] if counts else []
+            families[name].add_metric(labels, *buckets, float(value))
+        yield from families.values()
 
 
-def _launches(counted: Values, pages: Mapping[tuple[str, str], list[float]]) -> Values:
-    launches = dict(counted)
-    for (backend, transport), page in pages.items():
-        if transport == "connection":
-            failures = {code: page[slot] for code, slot in status.FAILURES.items() if page[slot]}
-            for outcome, count in {"ok": sum(page[status.BUCKETS :]), **failures}.items():
-                launches[backend, transport, outcome] = launches.get((backend, transport, outcome), 0) + count
-    return launches
+class Ledger:
+    """Asks other processes for their rows. No total falls when one of them is slow, or has gone."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Peer, list[Row]] = {}
+        self._departed: list[Row] = []
+        self._turn = asyncio.Lock()
+
+    async def measure(self, peers: Iterable[Peer]) -> list[Row]:
+        async with self._turn:
+            await asyncio.gather(*map(self._ask, peers))
+            gone = [self._latest.pop(peer) for peer in [*self._latest] if peer.ended.done()]
+            totals = (row for row in chain(*gone) if _METRICS[row[0]][0] is not Gauge)
+            self._departed = _summed([*self._departed, *totals])
+            return [*self._departed, *chain(*self._latest.values())]
+
+    async def _ask(self, peer: Peer) -> None:
+        with contextlib.suppress(Error, TimeoutError):
+            self._latest[peer] = await asyncio.wait_for(peer.call("measure"), _PATIENCE)
 
 
-def _counter(name: str, text: str, labels: str, values: Values) -> Metric:
-    return _filled(CounterMetricFamily(f"kerndex_{name}", text, labels=labels.split()), values)
-
-
-def _gauge(name: str, text: str, labels: str, values: Values) -> Metric:
-    return _filled(GaugeMetricFamily(f"kerndex_{name}", text, labels=labels.split()), values)
-
-
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
-    for key, value in sorted(values.items()):
-        family.add_metric(key, float(value))
-    return family
-
-
-def _histogram(name: str, text: str, labels: str, values: Mapping[Any, Sequence[float]]) -> Metric:
-    family = HistogramMetricFamily(f"kerndex_{name}", text, labels=labels.split())
-    bounds = [*map(str, status.BOUNDS), "+Inf"]
-    for key, (*counts, total) in sorted(values.items()):
-        family.add_metric(key, list(zip(bounds, accumulate(counts), strict=True)), total)
-    return family
+def _summed(rows: Iterable[Row]) -> list[Row]:
+    sums: dict[tuple[str, tuple[str, ...]], Sequence[float]] = {}
+    for name, labels, values in rows:
+        key = name, (*labels,)
+        sums[key] = [*map(add, sums[key], values)] if key in sums else values
+    return [(*key, sums[key]) for key in sorted(sums)]

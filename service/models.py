@@ -41,14 +41,16 @@ class Pushed(BaseModel):
 
 class Worker(BaseModel):
     backend: str
+    index: int = Field(description="Its device's number, as in cuda:1")
     device: str
-    node: str
+    node: str = Field(description="The machine's name; on Ray, the node's id")
     pid: int
     state: str
 
 
 class Workers(BaseModel):
     workers: list[Worker]
+    capacity: dict[str, int] = Field(description="For each backend, how many HTTP launches run at once")
 
 
 class Problem(BaseModel):

@@ -11,15 +11,15 @@ import socket
 import subprocess
 import sys
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgpack
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
+from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import signal_name
 from kerndex.service import confinement, status, wire
-from kerndex.service.holdings import Holdings
 from kerndex.service.logs import note_damage
 from kerndex.service.output import Output
 from kerndex.service.settings import Settings
@@ -37,6 +37,16 @@ class Ending(NamedTuple):
     """For the call that it cuts short."""
 
 
+class Supply(Protocol):
+    """Where workers' kernels come from."""
+
+    async def variants(self, target: str, version: int | None) -> list[KernelCallArtifact]: ...
+
+    async def withheld(self, target: str, version: int) -> list[KernelCallArtifact]: ...
+
+    async def stored(self, artifact: KernelCallArtifact) -> bytes | memoryview: ...
+
+
 class NotTaken(Exception):
     """The worker had died before it began on the request, so another may have it."""
 
@@ -44,12 +54,12 @@ class NotTaken(Exception):
 class WorkerProcess:
     """Its `state` is "starting", "idle", "busy" (with an HTTP launch), "connected" or "ended"."""
 
-    def __init__(self, backend: str, holdings: Holdings, settings: Settings) -> None:
+    def __init__(self, backend: str, supply: Supply, settings: Settings) -> None:
         """Needs no event loop, so the process can be starting while the server still is."""
-        self.backend, self.device, self.state = backend, "", "starting"
+        (self.kind, self.index), self.device, self.state = split_backend(backend), "", "starting"
         self.transport = "http"
         """How its launches come: "http" or "connection"."""
-        self._holdings, self._limits = holdings, settings.limits
+        self._supply, self._limits = supply, settings.limits
         terms = {"limits": settings.limits.model_dump(), "readable": settings.readable if settings.confined else None}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (self._control, control), (self._door, door) = (_pair(ours, theirs) for _ in range(2))
@@ -80,12 +90,15 @@ class WorkerProcess:
         self._deadline, self._overdue = 0.0, monotonic() + _START_SECONDS
 
     async def start(self) -> None:
-        """Wait until it can launch. From here on, `ended` is a task that gives its `Ending`."""
+        """Wait until it can launch. From here on, `ended` is a task that gives its `Ending`.
+
+        `devices` is then how many of its kind the machine has.
+        """
         self._reply: asyncio.Future[tuple[Any, bytes]] = asyncio.get_running_loop().create_future()
         self.ended = asyncio.create_task(self._listen())
         self._output.listen()
         try:
-            self.device, _ = await self._answer()
+            (self.device, self.devices), _ = await self._answer()
         except Error as error:
             self.kill("crash", error)
             raise
@@ -95,7 +108,7 @@ class WorkerProcess:
         self._output.forget()
         self._reply = asyncio.get_running_loop().create_future()
         rested = self.page.slots[status.RESTING]
-        self._send(["launch", deadline, self._holdings.generation, *request], body)
+        self._send(["launch", deadline, *request], body)
         try:
             return (await self._answer())[1]
         except KernelCrashed:
@@ -181,7 +194,9 @@ class WorkerProcess:
         code = await asyncio.to_thread(self._process.wait)
         said, self.was_killed = self._output.close(), code == -signal.SIGKILL and not self._ending
         self.page.detach()
-        ending = self._ending or Ending("crash", KernelCrashed(_explain_exit(code) + f", after: {said}" * bool(said)))
+        ending = self._ending or Ending(
+            "crash", KernelCrashed(explain_exit(code, "the worker") + f", after: {said}" * bool(said))
+        )
         if not self._reply.done():
             self._reply.set_exception(ending.error)
         return ending
@@ -197,7 +212,7 @@ class WorkerProcess:
             self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))
         elif verb != "done":
             self._overdue += wire.LOAD_DEADLINE
-            self._look_up(verb, operands)
+            await self._look_up(verb, operands)
             await self._writer.drain()
         elif not self._reply.done():
             problem, result = operands
@@ -206,15 +221,15 @@ class WorkerProcess:
             else:
                 self._reply.set_result((result, body))
 
-    def _look_up(self, verb: str, operands: list[Any]) -> None:
+    async def _look_up(self, verb: str, operands: list[Any]) -> None:
         try:
             if verb == "payload":
                 (index,) = operands
-                self._send([None, None], self._offered[index].stored())
+                self._send([None, None], await self._supply.stored(self._offered[index]))
             elif verb == "withheld":
-                self._send([None, [artifact.record for artifact in self._holdings.source.withheld(*operands)]])
+                self._send([None, [artifact.record for artifact in await self._supply.withheld(*operands)]])
             else:
-                self._offered = self._holdings.source.variants(*operands)
+                self._offered = await self._supply.variants(*operands)
                 self._send([None, [artifact.record for artifact in self._offered]])
         except Error as error:
             note_damage(error)
@@ -230,9 +245,9 @@ def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[soc
     return ours.enter_context(near), theirs.enter_context(far)
 
 
-def _explain_exit(code: int) -> str:
+def explain_exit(code: int, subject: str) -> str:
     if code >= 0:
-        return f"the worker exited with status {code}"
+        return f"{subject} exited with status {code}"
     name = signal_name(-code)
     hint = "by someone else, or for lack of memory" if name == "SIGKILL" else signal.strsignal(-code)
-    return f"the worker was killed by {name} ({hint})"
+    return f"{subject} was killed by {name} ({hint})"

@@ -1,6 +1,5 @@
 """The routes that take a push."""
 
-import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,33 +8,32 @@ from itertools import groupby
 from fastapi import FastAPI, Request, Response
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
-from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Unavailable
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
 from kerndex.registry.files import Draft
-from kerndex.registry.remote.pushing import REGISTRY, PushReport
+from kerndex.registry.remote.pushing import REGISTRY
 from kerndex.service import models, requests, wire
 from kerndex.service.holdings import Holdings
+from kerndex.service.keeper import storing
 from kerndex.service.logs import log
+from kerndex.service.office import Office
 from kerndex.service.requests import PlanRequest, respond
 from kerndex.service.settings import Limits
+from kerndex.service.tally import Tally
 
 _KINDS = (REGISTRY, "application/octet-stream")
 _WRITE_FROM = 1 << 20
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BYTES = {"type": "string", "format": "binary"}
 _FILE = {"requestBody": {"required": True, "content": {kind: {"schema": _BYTES} for kind in _KINDS}}}
 
 
-def add_publishing_routes(app: FastAPI, holdings: Holdings, limits: Limits) -> None:
+def add_publishing_routes(app: FastAPI, holdings: Holdings, office: Office, tally: Tally, limits: Limits) -> None:
     @contextmanager
     def noting_refusal() -> Iterator[None]:
         try:
-            try:
+            with storing():
                 yield
-            except OSError as error:
-                cause = f"the server cannot store the push, and has kept none of it: {error.strerror}"
-                raise LimitExceeded(cause).with_status(507) if error.errno in _NO_ROOM else Unavailable(cause) from None
         except Error as error:
-            holdings.pushes[error.code] += 1
+            tally.pushes[error.code] += 1
             log(logging.WARNING, "push_refused", code=error.code, cause=str(error))
             raise
 
@@ -55,12 +53,10 @@ def add_publishing_routes(app: FastAPI, holdings: Holdings, limits: Limits) -> N
         with noting_refusal():
             if request.headers.get("content-type", "").partition(";")[0].strip().lower() not in _KINDS:
                 raise ArgumentMismatch(f"the Content-Type must be {REGISTRY}").with_status(415)
-            with holdings.draft() as draft:
+            with holdings.segments.draft() as draft:
                 await receive(request, draft)
-                outcomes, files = await holdings.publish(draft, rebuilt)
-        report = {name: outcomes[name] for name in PushReport._fields}
-        holdings.pushes["ok"] += 1
-        log(logging.INFO, "pushed", **report, files=files)
+                report = await office.publish(draft, rebuilt)
+        tally.pushes["ok"] += 1
         return respond(request, report)
 
     async def receive(request: Request, draft: Draft) -> None:

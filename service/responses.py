@@ -1,5 +1,7 @@
 """Responses as plain values, for the parts of the server that answer without FastAPI."""
 
+import contextlib
+import socket
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple
@@ -8,7 +10,8 @@ from kerndex.formats.compression import Expansion
 from kerndex.formats.errors import Error
 from kerndex.service import bodies
 from kerndex.service.logs import note_damage
-from kerndex.service.wire import JSON
+from kerndex.service.tally import Tally
+from kerndex.service.wire import JSON, limit_named
 
 PROBLEM = "application/problem+json"
 PIECE = 1 << 18
@@ -35,3 +38,15 @@ def problem(error: Error, *headers: tuple[bytes, bytes]) -> Answer:
     advice = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}.get(error.status, [])
     described = [(b"content-type", PROBLEM.encode()), (b"content-length", b"%d" % len(body))]
     return Answer(error.status, [*described, *advice, *headers], body)
+
+
+def say(client: socket.socket, answer: Answer) -> None:
+    """It fits the buffer of a socket that has sent nothing yet. A client that has left is noticed later."""
+    with contextlib.suppress(OSError):
+        client.send(answer.whole())
+
+
+def turn_away(client: socket.socket, error: Error, tally: Tally | None = None) -> None:
+    if tally:
+        tally.refused(limit_named(error))
+    say(client, problem(error, (b"connection", b"close")))

@@ -6,14 +6,19 @@ import os
 import resource
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from kerndex.formats.errors import ArgumentMismatch, Unauthorized, Unavailable
 from kerndex.registry.remote.routes import is_loopback
+from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
+from kerndex.service.keeper import Keeper
 from kerndex.service.logs import log
-from kerndex.service.settings import Settings
-from kerndex.service.supervisor import Supervisor
+from kerndex.service.posts import Site
+from kerndex.service.settings import Limits, Settings, tokens
+from kerndex.service.supervisor import Supervisor, machine_backends
+from kerndex.service.tally import Tally
 
 _PER_WORKER = 8
 """File descriptors."""
@@ -21,7 +26,7 @@ _PER_WORKER = 8
 
 def serve(path: Path, host: str, port: int, settings: Settings, announce: Callable[[str, int], None]) -> None:
     """Run until SIGINT or SIGTERM. `announce` gets the URL and the number of keys once requests can queue."""
-    token, publish_token = map(_token, ("KERNDEX_TOKEN", "KERNDEX_PUBLISH_TOKEN"))
+    token, publish_token = tokens()
     if not token and not is_loopback(host):
         raise Unauthorized(f"anyone who can reach {host} could run kernels here: set KERNDEX_TOKEN first")
     if not token and "KERNDEX_TOKEN" in os.environ:
@@ -32,11 +37,13 @@ def serve(path: Path, host: str, port: int, settings: Settings, announce: Callab
         )
     if any(name.startswith("KERNDEX_") for name in settings.passed):
         raise ArgumentMismatch("kerndex's own variables are never passed to workers")
+    if settings.is_direct and settings.ray is None:
+        raise ArgumentMismatch("--ray-direct goes with --ray")
     settings = _within_descriptors(settings)
-    holdings = Holdings(path, settings.trusted)
-    listener = _listen(host, port)
-    supervisor = Supervisor(holdings, settings)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    keeper = Keeper(path, settings.trusted, is_shared=settings.processes > 1)
+    listeners, holdings = _listen(host, port, settings.processes), keeper.holdings
+    site = _site(holdings, settings)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listeners[0].getsockname()[1]}"
     announce(url, keys := holdings.count_keys())
     facts = {
         "url": url,
@@ -46,21 +53,35 @@ def serve(path: Path, host: str, port: int, settings: Settings, announce: Callab
         "takes_pushes": bool(publish_token),
         "trusted_keys": len(settings.trusted),
         "confined": settings.confined,
+        "processes": settings.processes,
+        "ray": settings.ray,
     }
     log(logging.INFO, "started", **facts, limits=settings.limits.model_dump())
 
-    # This import is most of the start-up, so it comes now, while the first workers start too.
-    from kerndex.service.lifetime import run
-
-    run(listener, holdings, supervisor, settings.limits, token, publish_token)
+    _run(listeners, keeper, site, settings.limits)
     log(logging.INFO, "stopped")
 
 
-def _token(variable: str) -> str:
-    token = os.environ.get(variable, "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise ArgumentMismatch(f"{variable} must be printable ASCII")
-    return token
+def _site(holdings: Holdings, settings: Settings) -> Site:
+    if settings.ray is None:
+        return Supervisor(holdings, settings, machine_backends())
+    from kerndex.service.cluster.joining import join
+
+    return join(settings.ray, holdings, settings)
+
+
+def _run(listeners: list[socket.socket], keeper: Keeper, site: Site, limits: Limits) -> None:
+    """These imports are most of the start-up, so they come now, while the first workers start too."""
+    if len(listeners) > 1:
+        from kerndex.service.branches import lead
+
+        lead(listeners, keeper, site, limits)
+        return
+    from kerndex.service import lifetime
+    from kerndex.service.office import HeadOffice
+
+    tally, budget = Tally(), Budget(limits.buffered)
+    lifetime.run(listeners[0], keeper.holdings, HeadOffice(keeper, site, limits, tally, budget), limits, tally, budget)
 
 
 def _within_descriptors(settings: Settings) -> Settings:
@@ -73,14 +94,20 @@ def _within_descriptors(settings: Settings) -> Settings:
     return settings._replace(limits=limits.model_copy(update={"sockets": min(limits.sockets, room)}))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, count: int) -> list[socket.socket]:
+    """Linux shares new connections evenly among the listeners on one port."""
+    create = partial(socket.create_server, family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048)
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        # Alone at first, or else a second server would share the port of the first without a word.
+        listeners = [create((host, port))]
+        if count > 1:
+            with listeners[0] as probe:
+                port = probe.getsockname()[1]
+            listeners = [create((host, port), reuse_port=True) for _ in range(count)]
     except OSError as error:
         raise Unavailable(
             f"cannot listen on {host} port {port}: {error.strerror.partition(' (')[0] if error.strerror else error}"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    for listener in listeners:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listeners

@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, GetPydanticSchema, ValidationError
 
 from kerndex.formats.errors import ArgumentMismatch, suggest
+from kerndex.registry.remote.routes import check_token
 
 Size = Annotated[int, GetPydanticSchema(lambda _, handler: handler(ByteSize)), Field(gt=0, lt=2**63)]
 """Bytes, or text such as "1GiB"."""
@@ -75,10 +76,18 @@ def parse_limits(words: Iterable[str]) -> Limits:
     return limits
 
 
+def tokens() -> tuple[str, str]:
+    """The one for all requests, and the one for pushes. Either may be empty."""
+    token, publish_token = (os.environ.get(name, "").strip() for name in ("KERNDEX_TOKEN", "KERNDEX_PUBLISH_TOKEN"))
+    check_token(token, "KERNDEX_TOKEN")
+    check_token(publish_token, "KERNDEX_PUBLISH_TOKEN")
+    return token, publish_token
+
+
 class Settings(NamedTuple):
     limits: Limits
     workers: int | None = None
-    """For each backend's HTTP launches."""
+    """For each device's HTTP launches; on Ray, the most actors for each backend."""
     spares: int | None = None
     confined: bool = True
     readable: tuple[str, ...] = ()
@@ -87,3 +96,9 @@ class Settings(NamedTuple):
     """The variables that workers get, beside those that they need."""
     trusted: frozenset[str] = frozenset()
     """Public keys. With any, only what one of them has signed is served, launched or taken in."""
+    processes: int = 1
+    """That answer HTTP."""
+    ray: str | None = None
+    """A cluster's address."""
+    is_direct: bool = False
+    """Whether connections go straight to a cluster's nodes."""

@@ -1,21 +1,21 @@
-"""Has a crew for each backend, keeps watch over all workers, and lets them finish when the server stops."""
+"""Has a crew for each device of this machine, keeps watch over all workers, and lets them finish at a stop."""
 
 import asyncio
 import importlib.util
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from time import monotonic
+from typing import Any
 
 from kerndex.formats.errors import LimitExceeded, Overloaded
-from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import may_have_gpu
 from kerndex.launch.plugins import check_known
 from kerndex.service import status, wire
-from kerndex.service.budget import Budget
 from kerndex.service.crew import Crew
-from kerndex.service.holdings import Holdings
-from kerndex.service.process import WorkerProcess
+from kerndex.service.process import Supply, WorkerProcess
+from kerndex.service.roll import Roll
 from kerndex.service.settings import Settings
-from kerndex.service.tally import Tally
+from kerndex.service.tally import Row
 
 _ROUND = 0.05
 """Seconds between looks at the workers. A kernel that allocates flat out takes some 100 MB in that time."""
@@ -24,40 +24,51 @@ _LULL = 0.5
 """While draining, a connection that has been quiet for this long is not in the middle of a batch."""
 
 
+def machine_backends() -> list[str]:
+    """If this guess is wrong, a worker is started on demand, or says why it cannot be."""
+    return ["cpu", "cuda"] if may_have_gpu() and importlib.util.find_spec("cuda") else ["cpu"]
+
+
 class Supervisor:
-    def __init__(self, holdings: Holdings, settings: Settings) -> None:
-        self._holdings, self._settings = holdings, settings
-        self.tally, self.budget = Tally(), Budget(settings.limits.buffered)
-        self.crews: dict[str, Crew] = {}
-        self.is_draining = False
-        # If this guess is wrong, a worker is started on demand, or says why it cannot be.
-        has_cuda = may_have_gpu() and importlib.util.find_spec("cuda") is not None
-        self._expected = ["cpu", "cuda"] if has_cuda else ["cpu"]
-        for backend in self._expected:
-            self.crew(backend).spawn_early()
+    """The `Site` of one machine."""
 
-    @property
-    def workers(self) -> Iterator[WorkerProcess]:
-        return (worker for crew in self.crews.values() for worker in crew.workers)
+    def __init__(self, supply: Supply, settings: Settings, expected: list[str], node: str = "") -> None:
+        """`expected` has the kinds whose workers start at once. `node` is this machine's id in a cluster."""
+        self._supply, self._settings, self._expected, self._node = supply, settings, expected, node
+        self.on_change: Callable[[], None] = lambda: None
+        self.crews: dict[tuple[str, int], Crew] = {}
+        self._roll, self._is_draining = Roll(), False
+        for kind in expected:
+            self._crew(kind, 0).spawn_early()
 
-    def crew(self, backend: str) -> Crew:
-        kind, index = split_backend(backend)
-        name = f"{kind}:{index}" if index else kind
-        if name not in self.crews:
-            check_known(kind)
-            self.crews[name] = Crew(name, self._holdings, self._settings, self.tally, self.budget)
-        return self.crews[name]
+    def posts(self, kind: str, index: int | None) -> list[Crew]:
+        indices = range(self._crew(kind, 0).devices) if index is None else [index]
+        return [self._crew(kind, each) for each in indices]
 
-    def readiness(self) -> tuple[bool, dict[str, str]]:
-        """Ready if every backend that this machine has can launch; and a word on each backend."""
+    def backends(self) -> dict[str, list[Crew]]:
         # One that only a request has named, and that never started, says nothing about the machine.
-        known = {name: crew for name, crew in self.crews.items() if crew.has_started or name in self._expected}
-        words = {name: wire.STOPPING if self.is_draining else crew.trouble or "ready" for name, crew in known.items()}
-        return all(words[name] == "ready" or crew.is_absent for name, crew in known.items()), words
+        kinds = [
+            *self._expected,
+            *(kind for (kind, index), crew in self.crews.items() if crew.has_started and not index),
+        ]
+        return {kind: self.posts(kind, None) for kind in kinds}
 
-    @property
-    def has_connections(self) -> bool:
-        return any(crew.connections for crew in self.crews.values())
+    def vacancy(self, kind: str) -> str:
+        return f"there is no {kind} device"
+
+    async def workers(self) -> list[dict[str, Any]]:
+        node, facts = self._node or socket.gethostname(), ("index", "device", "pid", "state")
+        living = (each for each in self._workers() if each.state != "ended")
+        return [
+            {"backend": each.kind, "node": node, **{name: getattr(each, name) for name in facts}} for each in living
+        ]
+
+    async def measure(self) -> list[Row]:
+        started = [crew for crew in self.crews.values() if crew.has_started]
+        return self._roll.measure({crew.kind for crew in started}, [each for crew in started for each in crew.workers])
+
+    def drain(self) -> None:
+        self._is_draining = True
 
     async def close(self) -> None:
         await asyncio.gather(*(crew.close() for crew in self.crews.values()))
@@ -72,18 +83,32 @@ class Supervisor:
             for crew in self.crews.values():
                 if crew.failure or not crew.has_started:
                     crew.replenish()
-            for worker in self.workers:
+            for worker in self._workers():
                 if worker.state == "connected":
                     self._close_if_quiet(worker, now)
                 if worker.state != "ended":
                     soonest = min(soonest, worker.inspect(now, thoroughly))
             await asyncio.sleep(soonest - now)
 
+    def _workers(self) -> Iterator[WorkerProcess]:
+        return (worker for crew in self.crews.values() for worker in crew.workers)
+
+    def _crew(self, kind: str, index: int) -> Crew:
+        if (kind, index) not in self.crews:
+            check_known(kind)
+            crew = Crew(f"{kind}:{index}" if index else kind, self._supply, self._settings, self._roll, self._node)
+            self.crews[kind, index], crew.on_change = crew, self._changed
+        return self.crews[kind, index]
+
+    def _changed(self) -> None:
+        self.backends()  # A kind's first worker tells how many devices there are, and each gets its crew.
+        self.on_change()
+
     def _close_if_quiet(self, worker: WorkerProcess, now: float) -> None:
         slots, idle = worker.page.slots, self._settings.limits.idle
         quiet = now - (slots[status.RESTING] or now)
-        slots[status.DRAINING] = self.is_draining
-        if self.is_draining and quiet > _LULL:
+        slots[status.DRAINING] = self._is_draining
+        if self._is_draining and quiet > _LULL:
             worker.kill("shutdown", Overloaded(wire.STOPPING))
         elif quiet > idle:
             worker.kill("idle", LimitExceeded(f"the connection was idle, and was closed; {wire.limit('idle', idle)}"))

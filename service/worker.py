@@ -77,7 +77,7 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
         control.send(("done", error.to_problem(), None))
         return
     bench = Workbench(session, page, terms["limits"], is_confined=terms["readable"] is not None)
-    answer: tuple[Any, ...] = (("done", None, str(session.device)),)
+    answer: tuple[Any, ...] = (("done", None, (str(session.device), session.runtime.backend.devices)),)
     with session.runtime.backend.current():
         while True:
             bench.show_caches()

@@ -196,7 +196,7 @@ class Server(NamedTuple):
 
 @contextmanager
 def serving(path, *options, **environment):
-    command = [*KERNDEX, "serve", path, "--port", "0", *options]
+    command = [*KERNDEX, "serve", path, "--port", "0", *os.environ.get("SERVE_OPTIONS", "").split(), *options]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(
@@ -239,3 +239,9 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def install(site, package, entries):
+    (info := site / f"{package}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[kerndex.backends]\n{entries}\n")

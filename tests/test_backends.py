@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 from catalogue import SCALE
-from support import EXAMPLES, assert_problem, cli, floats, refused, serving
+from support import EXAMPLES, assert_problem, cli, floats, install, refused, serving
 
 import kerndex
 
@@ -34,12 +34,6 @@ class Backend:
 
 def searching(*folders):
     return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
-
-
-def install(site, package, entries):
-    (info := site / f"{package}-1.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[kerndex.backends]\n{entries}\n")
 
 
 @pytest.fixture(scope="module")

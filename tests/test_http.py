@@ -199,7 +199,7 @@ def test_health_workers_and_schema(server):
     assert server.request("/healthz").status == 200
     assert eventually(lambda: server.request("/readyz").json().get("backends"))["cpu"] == "ready"
     workers = server.workers()
-    assert workers[0].keys() == {"backend", "device", "node", "pid", "state"}
+    assert workers[0].keys() == {"backend", "index", "device", "node", "pid", "state"}
     assert server.process.pid not in [worker["pid"] for worker in workers]
     assert "/v1/kernels/{target}/{version}/launch" in server.request("/openapi.json").json()["paths"]
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from kerndex.formats.errors import ArgumentMismatch, Corrupt, Error, NotFound, Unauthorized, Unreachable
-from kerndex.registry.remote.routes import Address, Route
+from kerndex.registry.remote.routes import Address, Route, check_token
 
 TIMEOUT = 60.0
 MAX_ANSWER = 64 << 20
@@ -58,8 +58,7 @@ class Endpoint:
         self.url = str(self.address).rstrip("/")
         self._is_shy = is_shy and not token and not self.address.credentials
         token = token or ("" if self.address.credentials else os.environ.get(variable, "").strip())
-        if not (isinstance(token, str) and token.isascii() and token.isprintable()):
-            raise ArgumentMismatch("a token must be printable ASCII")
+        check_token(token, "a token")
         self._authorization = f"Bearer {token}" if token else self.address.credentials
         self._tls = cache(ssl.create_default_context)
         self._idle: dict[tuple[object, ...], list[Route]] = defaultdict(list)

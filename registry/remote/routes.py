@@ -111,3 +111,8 @@ def _proxy_for(address: Address) -> Address | None:
         proxy = Address.parse(url if "://" in url else f"http://{url}")
     # Another machine's loopback is not this one's, and the token would have travelled for nothing.
     return None if is_loopback(address.host) and not is_loopback(proxy.host) else proxy
+
+
+def check_token(token: object, name: str) -> None:
+    if not (isinstance(token, str) and token.isascii() and token.isprintable()):
+        raise ArgumentMismatch(f"{name} must be printable ASCII")

@@ -13,10 +13,11 @@ from fastapi.responses import HTMLResponse
 from kerndex.formats.signing import signers
 from kerndex.service.catalogue.snippets import snippets
 from kerndex.service.holdings import Holdings
+from kerndex.service.office import Office
 from kerndex.service.requests import respond
 
 
-def add_catalogue_routes(app: FastAPI, holdings: Holdings) -> None:
+def add_catalogue_routes(app: FastAPI, holdings: Holdings, office: Office) -> None:
     count_keys = lru_cache(1)(lambda generation: holdings.count_keys())
 
     @app.get("/", response_class=HTMLResponse)
@@ -31,7 +32,7 @@ def add_catalogue_routes(app: FastAPI, holdings: Holdings) -> None:
         keys = await holdings.aside(count_keys, holdings.generation)
         return respond(
             request,
-            {"name": holdings.path.name, "keys": keys, "refusal": holdings.refusal, "state": holdings.generation},
+            {"name": holdings.path.name, "keys": keys, "refusal": await office.refusal(), "state": holdings.generation},
         )
 
     @app.get("/v1/catalogue/{name:path}", include_in_schema=False)
