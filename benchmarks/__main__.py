@@ -18,6 +18,7 @@ SUITES = (
     "plugins",
     "library",
     "model",
+    "spread",
     "wide",
     "recovery",
     "soak",

@@ -1,5 +1,7 @@
 """Timing that is fair to both sides, and the servers and registries that the suites share."""
 
+import http.client
+import json
 import os
 import resource
 import shutil
@@ -14,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import msgpack
 import numpy as np
 
 import kerndex
@@ -23,6 +26,7 @@ from kerndex.registry.writer import Item, write_registry
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 KERNDEX = [sys.executable, "-m", "kerndex"]
+LAUNCH = "/v1/kernels/demo.saxpy/1/launch"
 SMALL, LARGE = 256, 1 << 22
 
 
@@ -153,3 +157,29 @@ def nginx(root, sendfile="off"):
 
 def serving(registry, *options, **environment):
     return running([*KERNDEX, "serve", registry, "--port", "0", "--log-level", "error", *options], **environment)
+
+
+def launch_body(n=SMALL, kind="msgpack"):
+    x, y = saxpy_arrays(n)
+    if kind == "json":
+        return json.dumps({"backend": "cpu", "args": {"x": x.tolist(), "y": y.tolist(), "a": 2}}).encode()
+    raw = {name: {"dtype": "f32", "shape": [n], "data": each.tobytes()} for name, each in (("x", x), ("y", y))}
+    return msgpack.packb({"backend": "cpu", "args": {**raw, "a": 2}})
+
+
+def poster(url, body, kind="msgpack"):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"))
+
+    def post():
+        connection.request("POST", LAUNCH, body, {"Content-Type": f"application/{kind}"})
+        return connection.getresponse().read()
+
+    return post
+
+
+def launch_request(url, n=SMALL, kind="msgpack"):
+    """What makes one saxpy launch over HTTP. Its answer is checked here."""
+    post = poster(url, launch_body(n, kind), kind)
+    y = (json.loads if kind == "json" else msgpack.unpackb)(post())["outputs"]["y"]
+    check(y if kind == "json" else np.frombuffer(y["data"], np.float32), 2 * saxpy_arrays(n)[0])
+    return post

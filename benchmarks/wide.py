@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 
-import msgpack
 import numpy as np
 
 import kerndex
@@ -19,6 +18,7 @@ from benchmarks.harness import (
     Row,
     build_examples,
     check,
+    launch_request,
     race,
     repeating,
     running,
@@ -70,24 +70,9 @@ def remote(url):
 
 
 def over_http(url):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
-
-    def post(body, kind):
-        connection.request("POST", "/v1/kernels/demo.saxpy/1/launch", body, {"Content-Type": f"application/{kind}"})
-        return connection.getresponse().read()
-
     for n, calls in ((256, 200), (1 << 20, 1)):
-        x, y = saxpy_arrays(n)
-        lists = {"x": x.tolist(), "y": y.tolist(), "a": 2}
-        raw = {name: {"dtype": "f32", "shape": [n], "data": each.tobytes()} for name, each in (("x", x), ("y", y))}
-        text, packed = (
-            json.dumps({"backend": "cpu", "args": lists}).encode(),
-            msgpack.packb({"backend": "cpu", "args": lists | raw}),
-        )
-        check(json.loads(post(text, "json"))["outputs"]["y"], 2 * x)
-        check(np.frombuffer(msgpack.unpackb(post(packed, "msgpack"))["outputs"]["y"]["data"], np.float32), 2 * x)
-        for kind, body in (("msgpack", packed), ("json", text)):
-            taken = race({"": repeating(lambda body=body, kind=kind: post(body, kind))}, calls, 5)[""]
+        for kind in ("msgpack", "json"):
+            taken = race({"": repeating(launch_request(url, n, kind))}, calls, 5)[""]
             yield Row(f"HTTP launch, n = {n:,}, {kind}", taken / 1e3, unit="ms")
 
 

@@ -1,0 +1,98 @@
+"""More than one of everything: workers under `map`, HTTP processes, and the nodes of a Ray cluster."""
+
+import http.client
+import importlib.util
+import json
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+import kerndex
+from benchmarks.harness import (
+    ROOT,
+    Missing,
+    Row,
+    build_examples,
+    check,
+    launch_request,
+    race,
+    repeating,
+    saxpy_arrays,
+    serving,
+)
+
+sys.path.append(str(ROOT / "tests"))
+from clusters import ADDRESS, can_seal, cluster, run_sealed
+
+CALLS, ROUNDS = 2000, 15
+
+
+def run(folder):
+    path = build_examples(folder, "cpu_object")
+    with serving(path) as (url, _), kerndex.connect(url, "cpu") as remote:
+        yield from mapping(remote)
+    with serving(path) as (one, _), serving(path, "--processes", "2") as (two, _):
+        times = race({url: repeating(launch_request(url)) for url in (one, two)}, 500)
+        yield Row("HTTP launch, --processes 2", times[two], "one process", times[one])
+    if not (importlib.util.find_spec("ray") and can_seal()):
+        raise Missing("Ray, or a network namespace to keep it in")
+    run_sealed([sys.executable, "-m", "benchmarks.spread", path, folder / "rows.json"], cwd=ROOT, check=True)
+    yield from (Row(*each) for each in json.loads((folder / "rows.json").read_text()))
+
+
+def mapping(remote):
+    small = remote.kernel("demo.sum"), [{"x": np.full(256, n % 7, np.float32)} for n in range(CALLS)]
+    slow = remote.kernel("demo.sum"), [{"x": remote.put(np.ones(1 << 20, np.float32))}] * 400
+    for label, (kernel, calls) in {"256 elements that travel": small, "a million that are resident": slow}.items():
+        results = {}
+
+        def mapped(_, kernel=kernel, calls=calls, results=results):
+            results["map"] = [*remote.map(kernel, calls)]
+
+        def looped(_, kernel=kernel, calls=calls, results=results):
+            results["loop"] = [np.asarray(kernel(**call)) for call in calls]
+
+        times = race({"map": mapped, "loop": looped}, len(calls), 5)
+        check(results["map"], results["loop"])
+        yield Row(f"map, a sum of {label}", times["map"], "a loop", times["loop"])
+
+
+def on_ray(path, add_node):
+    """Each server takes one node's CPU."""
+    ways = {"local": (), "direct": ("--ray", ADDRESS, "--workers", "1", "--ray-direct")}
+    ways["relayed"] = ways["direct"][:-1]
+    add_node(), add_node()
+    with ExitStack() as stack:
+        urls = {way: stack.enter_context(serving(path, *options))[0] for way, options in ways.items()}
+        sides, ys, (x, y) = {}, [], saxpy_arrays()
+        for way, url in urls.items():
+            await_ready(url)
+            remote = stack.enter_context(kerndex.connect(url, "cpu"))
+            ys.append(remote.put(y))
+            sides[way] = repeating(remote.kernel("demo.saxpy").bind(x=remote.put(x), y=ys[-1], a=2.0))
+        times = race(sides, CALLS, ROUNDS)
+        for each in ys:
+            check(each.numpy(), 2 * x * CALLS * (ROUNDS + 1))
+        yield Row("remote launch on Ray, --ray-direct", times["direct"], "one machine", times["local"], at_most=1.2)
+        yield Row("remote launch on Ray, relayed", times["relayed"], "one machine", times["local"])
+        times = race({way: repeating(launch_request(urls[way])) for way in ("local", "relayed")}, 500)
+        yield Row("HTTP launch on Ray", times["relayed"], "one machine", times["local"])
+
+
+def await_ready(url):
+    for _ in range(600):
+        connection = http.client.HTTPConnection(url.removeprefix("http://"))
+        connection.request("GET", "/readyz")
+        if connection.getresponse().status == 200:
+            return
+        time.sleep(0.1)
+    raise TimeoutError(f"{url} did not become ready")
+
+
+if __name__ == "__main__":
+    registry, output = map(Path, sys.argv[1:])
+    with cluster(hidden=registry.parent) as add:
+        output.write_text(json.dumps([*on_ray(registry, add)]))
