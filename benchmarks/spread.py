@@ -12,10 +12,10 @@ import numpy as np
 
 import kerndex
 from benchmarks.harness import (
+    EXAMPLES,
     ROOT,
     Missing,
     Row,
-    build_examples,
     check,
     launch_request,
     race,
@@ -28,10 +28,14 @@ sys.path.append(str(ROOT / "tests"))
 from clusters import ADDRESS, can_seal, cluster, run_sealed
 
 CALLS, ROUNDS = 2000, 15
+SERIAL = "void serial(double* y, double x) { for (int i = 0; i < 1000000; i++) x = x * 0.999999 + 1; *y = x; }"
 
 
 def run(folder):
-    path = build_examples(folder, "cpu_object")
+    (folder / "serial.c").write_text(SERIAL)
+    build = {"format": "cpu_object", "source": folder / "serial.c", "entry": "serial"}
+    serial = {"target": "serial", "version": 1, "args": ["y: out f64[1]", "x: f64"], "build": [build]}
+    kerndex.build([EXAMPLES / "kernels.toml", serial], path := folder / "demo.kdx", formats=["cpu_object"])
     with serving(path) as (url, _), kerndex.connect(url, "cpu") as remote:
         yield from mapping(remote)
     with serving(path) as (one, _), serving(path, "--processes", "2") as (two, _):
@@ -45,19 +49,19 @@ def run(folder):
 
 def mapping(remote):
     small = remote.kernel("demo.sum"), [{"x": np.full(256, n % 7, np.float32)} for n in range(CALLS)]
-    slow = remote.kernel("demo.sum"), [{"x": remote.put(np.ones(1 << 20, np.float32))}] * 400
-    for label, (kernel, calls) in {"256 elements that travel": small, "a million that are resident": slow}.items():
+    slow = remote.kernel("serial"), [{"x": n / 7} for n in range(400)]
+    for label, (kernel, calls) in {"a sum of 256 elements": small, "a kernel of one thread": slow}.items():
         results = {}
 
         def mapped(_, kernel=kernel, calls=calls, results=results):
             results["map"] = [*remote.map(kernel, calls)]
 
         def looped(_, kernel=kernel, calls=calls, results=results):
-            results["loop"] = [np.asarray(kernel(**call)) for call in calls]
+            results["loop"] = [kernel(**call) for call in calls]
 
         times = race({"map": mapped, "loop": looped}, len(calls), 5)
         check(results["map"], results["loop"])
-        yield Row(f"map, a sum of {label}", times["map"], "a loop", times["loop"])
+        yield Row(f"map, {label}", times["map"], "a loop", times["loop"])
 
 
 def on_ray(path, add_node):

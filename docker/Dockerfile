@@ -5,13 +5,11 @@ ARG BASE=debian:13-slim
 
 FROM ${BASE} AS base
 # libseccomp confines workers. Kernels in C++ or with OpenMP need the other two.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3 libseccomp2 libgomp1 libstdc++6 \
     && rm -rf /var/lib/apt/lists/*
 
 FROM base AS build-cpu
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-pip ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
