@@ -96,12 +96,18 @@ def open(
 
 
 def connect(
-    url: str, backend: str, *, token: str | None = None, deadline: float = 30.0, trust: "Trust" = None
+    url: str,
+    backend: str,
+    *,
+    token: str | None = None,
+    deadline: float = 30.0,
+    trust: "Trust" = None,
+    shared_memory: bool = True,
 ) -> "Remote":
     """Get a worker of one's own on a server. `deadline` is seconds for each launch."""
     from kerndex.service.client import Remote
 
-    return Remote(url, backend, token, deadline, trust)
+    return Remote(url, backend, token, deadline, trust, shared_memory)
 
 
 def open_source(source: str | os.PathLike[str], token: str | None) -> Source:

@@ -1,5 +1,6 @@
 """The worker's side of a connection: carries out a client's operations, one frame at a time."""
 
+import os
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -22,7 +23,7 @@ from kerndex.launch import arrays
 from kerndex.launch.arrays import HOST, HostArray
 from kerndex.launch.binder import Kernel
 from kerndex.launch.buffer import Buffer
-from kerndex.service import status, wire
+from kerndex.service import area, status, wire
 from kerndex.service.channel import BadFrame, Channel
 from kerndex.service.status import DRAINING, LAUNCHED, REPLYING, RESTING, TRANSFER_SECONDS
 from kerndex.service.workbench import Workbench
@@ -42,6 +43,10 @@ class Attendant:
         self._dropped: list[str] = []
         self._outputs: list[memoryview] = []
         self._launched = self._allocated = 0
+        self._area: area.Area | None = None
+        self._area_descriptor: int | None = None
+        self._shared: area.Area | None = None
+        """The area, while a request's arrays are in it."""
         self._resident_limit = "resident" if bench.session.runtime.backend.place == HOST else "gpu_resident"
         self._verbs: dict[str, Callable[..., Any]] = {
             "launch": self._launch,
@@ -51,6 +56,7 @@ class Attendant:
             "zeros": self._zeros,
             "read": self._read,
             "write": self._write,
+            "share": self._share,
         }
         channel.patience = self._patience
 
@@ -73,7 +79,8 @@ class Attendant:
             slots[RESTING] = 0
             chained = verb = error = result = None
             try:
-                chained, operations, freed = request
+                chained, operations, freed, *is_shared = request
+                self._shared = self._rewound() if any(is_shared) else None
                 if slots[DRAINING] and not chained:
                     return Overloaded(wire.STOPPING)
                 for handle in freed:
@@ -171,7 +178,7 @@ class Attendant:
         buffer = self._resident(reference)
         array = self._host_array(buffer.element, buffer.shape, zeroed=False)
         buffer.memory.read(buffer, array)
-        self._outputs.append(arrays.as_bytes(array))
+        self._give(array)
 
     def _write(self, reference: Any) -> None:
         buffer = self._resident(reference)
@@ -194,11 +201,22 @@ class Attendant:
         shape = check_shape(extents)
         array = self._incoming(arg.dtype, shape) if arg.is_read else self._host_array(arg.dtype, shape, zeroed=True)
         if arg.is_written:
-            self._outputs.append(arrays.as_bytes(array))
+            self._give(array)
         return array
 
+    def _give(self, array: HostArray) -> None:
+        if self._shared:
+            self._slots[status.BYTES_OUT] += array.nbytes
+        else:
+            self._outputs.append(arrays.as_bytes(array))
+
     def _incoming(self, dtype: DType, shape: Shape) -> HostArray:
-        if (size := arrays.size_of(dtype, shape)) > self._channel.unread:
+        size = arrays.size_of(dtype, shape)
+        if self._shared:
+            array = self._host_array(dtype, shape, zeroed=False)
+            self._slots[status.BYTES_IN] += size
+            return array
+        if size > self._channel.unread:
             raise ArgumentMismatch(f"the request lacks the bytes of {dtype}{list(shape)}")
         array, started = self._host_array(dtype, shape, zeroed=False), monotonic()
         self._channel.read_into(arrays.as_bytes(array))
@@ -207,10 +225,36 @@ class Attendant:
         return array
 
     def _host_array(self, dtype: DType, shape: Shape, *, zeroed: bool) -> HostArray:
-        self._allocated += arrays.size_of(dtype, shape)
+        self._allocated += (size := arrays.size_of(dtype, shape))
         if self._allocated > self._bench.limits["allocation"]:
             raise self._past("allocation", f"the call's arrays take {self._allocated} bytes")
-        return self._bench.host_array(dtype, shape, zeroed=zeroed)
+        if not self._shared:
+            return self._bench.host_array(dtype, shape, zeroed=zeroed)
+        array = self._shared.take(arrays.numpy_dtype(dtype), shape, size)
+        if zeroed:
+            array.reshape(-1).view("u1").fill(0)
+        return array
+
+    def _share(self, secret: str, size: int) -> tuple[int, int] | None:
+        """In place of the area that it had. It stays between calls, so it is bounded as idle pooled memory is."""
+        if size > self._bench.session.runtime.host_pool.max_idle_bytes:
+            return None
+        if self._area_descriptor is not None:
+            os.close(self._area_descriptor)
+        self._area = self._area_descriptor = None
+        try:
+            self._area_descriptor, self._area_size = area.create(secret, size), size
+        except OSError:
+            return None
+        return os.getpid(), self._area_descriptor
+
+    def _rewound(self) -> area.Area:
+        """It takes memory only once the client has found that it can use it."""
+        if self._area_descriptor is None:
+            raise ArgumentMismatch("the request's arrays are in shared memory, but there is none")
+        self._area = self._area or area.Area(self._area_descriptor, self._area_size)
+        self._area.rewind()
+        return self._area
 
     def _past(self, limit: str, cause: str) -> LimitExceeded:
         self._slots[status.REFUSALS[limit]] += 1

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
-
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Error, Unreachable
@@ -35,14 +33,16 @@ _connections = itertools.count(1)
 class Remote(Session):
     """A worker of this connection's own. After a crash or a deadline, the next call gets a new one."""
 
-    def __init__(self, url: str, backend: str, token: str | None, deadline: float, trust: Trust) -> None:
+    def __init__(
+        self, url: str, backend: str, token: str | None, deadline: float, trust: Trust, shared_memory: bool
+    ) -> None:
         super().__init__()
         self._kind = split_backend(backend)[0]
         keys = trusted_keys(trust)
         self._trusted = Trusting(ServedSource(url, token), keys) if keys else None
         self._endpoint = Endpoint(url, token)
-        self.link = Link(self._endpoint, backend, wire.check_deadline(deadline))
-        self._another = partial(Remote, url, backend, token, deadline, trust)
+        self.link = Link(self._endpoint, backend, wire.check_deadline(deadline), shared_memory)
+        self._another = partial(Remote, url, backend, token, deadline, trust, shared_memory)
         self._spares: list[Remote] | None = []
         """The connections that `map` has opened and is not using. None once the session is closed."""
         self.place = f"{backend} at {url} (connection {next(_connections)})"
@@ -71,16 +71,6 @@ class Remote(Session):
             spares.append(spare)
         if self._spares is None:
             spare.link.drop()
-
-    def transfer(self, operation: Sequence[Any], up: list[HostArray], down: list[HostArray]) -> None:
-        """An operation that sends host arrays, fills others, or both."""
-        landings = [array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in down]
-        sent = [arrays.as_bytes(np.ascontiguousarray(array)) for array in up]
-        # Even in a batch: a reply that landed later would overwrite whatever the caller had put there meanwhile.
-        self.link.submit(operation, sent, [*map(arrays.as_bytes, landings)], wait=bool(down))
-        for array, landing in zip(down, landings, strict=True):
-            if landing is not array:
-                np.copyto(array, landing)
 
     @contextmanager
     def _batching(self) -> Iterator[None]:
@@ -122,7 +112,7 @@ class Remote(Session):
     def _create(self, dtype: DType, shape: Shape, contents: HostArray | None) -> Buffer:
         memory = _WorkerMemory(self, next(self._handles))
         operation = ("zeros" if contents is None else "put", memory.handle, dtype.name, shape)
-        self.transfer(operation, [] if contents is None else [contents], [])
+        self.link.transfer(operation, [] if contents is None else [(contents, True, False)])
         return _RemoteBuffer(memory, dtype, shape)
 
 
@@ -142,10 +132,10 @@ class _WorkerMemory(Memory):
         self.place, self.address = remote.place, handle << 48
 
     def read(self, buffer: Buffer, into: HostArray) -> None:
-        self._remote.transfer(("read", buffer), [], [into])
+        self._remote.link.transfer(("read", buffer), [(into, False, True)])
 
     def write(self, buffer: Buffer, array: HostArray) -> None:
-        self._remote.transfer(("write", buffer), [array], [])
+        self._remote.link.transfer(("write", buffer), [(array, True, False)])
 
     def sibling(self, dtype: DType, shape: Shape) -> Buffer:
         return self._remote.zeros(shape, dtype.name)
@@ -191,12 +181,8 @@ class _RemotePlan(Plan):
         if not self._travelling:
             self._remote.link.launch(self._name, *values)
             return
-        sent, up, down = list(values), [], []
+        sent, moves = list(values), []
         for position, description, is_read, is_written in self._travelling:
-            array = arrays.as_host(values[position])
+            moves.append((arrays.as_host(values[position]), is_read, is_written))
             sent[position] = description
-            if is_read:
-                up.append(array)
-            if is_written:
-                down.append(array)
-        self._remote.transfer(("launch", self._name, sent), up, down)
+        self._remote.link.transfer(("launch", self._name, sent), moves)

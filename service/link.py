@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -14,10 +15,13 @@ from time import monotonic
 from typing import Any, cast
 from urllib.parse import urlencode
 
+import numpy as np
+
 from kerndex.formats.errors import Error, KernelCrashed, Unreachable
 from kerndex.formats.variant import Variant
+from kerndex.launch.arrays import HostArray, as_bytes
 from kerndex.registry.remote.endpoint import Endpoint, Request
-from kerndex.service import wire
+from kerndex.service import area, wire
 from kerndex.service.channel import BadFrame, Channel
 
 _OPERATIONS_PER_FRAME = 64
@@ -28,13 +32,17 @@ _GRACE = 10.0
 _TRUST = 0.1
 """Seconds after an exchange in which the connection is taken to be there still, since asking costs a system call."""
 
+_SHARED_FROM = 1 << 17
+
 Operation = Sequence[Any]
+Move = tuple[HostArray, bool, bool]
+"""An array that travels; whether it is sent, and whether it is filled."""
 
 
 class Link:
     """Every frame gets one reply, in order. Outside a batch each is awaited; inside, only those that are needed."""
 
-    def __init__(self, endpoint: Endpoint, backend: str, deadline: float) -> None:
+    def __init__(self, endpoint: Endpoint, backend: str, deadline: float, may_share: bool) -> None:
         self.lock = threading.RLock()
         """A batch holds it from start to end."""
         self.freed: deque[int | str] = deque()
@@ -53,6 +61,10 @@ class Link:
         self._closed = self._is_exchanging = False
         self._trusted_until = 0.0
         self._channel: Channel | None = None
+        self._may_share, self._largest_sent = may_share, 0
+        self._area: area.Area | None = None
+        self._unshared_from = math.inf if may_share else 0
+        """The bytes from which this worker has been found to share no memory."""
         self._connect()
         _links.add(self)
 
@@ -64,12 +76,26 @@ class Link:
             else:
                 self._exchange(("launch", name, values), (), (), not self.batching)
 
-    def submit(
-        self, operation: Operation, up: Sequence[memoryview] = (), down: Sequence[memoryview] = (), wait: bool = False
-    ) -> Any:
-        """Send at once, since the caller may change `up` afterwards. `down` and the result need `wait`."""
+    def transfer(self, operation: Operation, moves: Sequence[Move]) -> None:
+        """An operation that sends host arrays, fills others, or both. They leave at once, since they may change."""
+        size, up, down = 0, [], []
+        for array, is_read, is_written in moves:
+            size += array.nbytes
+            if is_read:
+                up.append(array)
+            if is_written:
+                down.append(array)
+        # Even in a batch: a reply that landed later would overwrite whatever the caller had put there meanwhile.
         with self.lock:
-            return self._exchange(operation, up, down, wait or not self.batching)
+            wait = bool(down) or not self.batching
+            if size >= _SHARED_FROM and wait and self._transfer_shared(operation, moves):
+                return
+            landings = [each if each.flags.c_contiguous else np.empty(each.shape, each.dtype) for each in down]
+            sent = [as_bytes(np.ascontiguousarray(each)) for each in up]
+            self._exchange(operation, sent, [*map(as_bytes, landings)], wait)
+        for array, landing in zip(down, landings, strict=True):
+            if landing is not array:
+                np.copyto(array, landing)
 
     def load(self, target: str, version: int | None) -> tuple[Variant, int]:
         """The variant that the worker chose, and its device's units."""
@@ -133,10 +159,17 @@ class Link:
         self._queue.clear()
         self._awaited.clear()
         self._loaded.clear()
+        self._area, self._largest_sent = None, 0
+        self._unshared_from = math.inf if self._may_share else 0
         self._is_exchanging = False
 
     def _exchange(
-        self, operation: Operation | None, up: Sequence[memoryview], down: Sequence[memoryview], wait: bool
+        self,
+        operation: Operation | None,
+        up: Sequence[memoryview],
+        down: Sequence[memoryview],
+        wait: bool,
+        is_shared: bool = False,
     ) -> Any:
         if self._is_exchanging:
             self.drop()  # A second Ctrl-C cut the first one's clearing up short.
@@ -146,8 +179,7 @@ class Link:
             operations, self._queue = self._queue, []
             if operation:
                 operations.append(operation)
-            # Nothing is in flight, so nothing can run twice if a worker that has gone meanwhile is replaced.
-            if not awaited and monotonic() > self._trusted_until and self._channel and not self._channel.is_quiet():
+            if monotonic() > self._trusted_until and not is_shared and self._has_lost_its_worker():
                 self.drop()
                 self._is_exchanging = True
             if not (channel := self._channel):
@@ -157,7 +189,7 @@ class Link:
                     channel.send((False, [each], ()))
             freed = [self.freed.popleft() for _ in range(min(len(self.freed), _FREES_PER_FRAME))] if self.freed else ()
             awaited.append(operations)
-            channel.send((len(awaited) > 1, operations, freed), up)
+            channel.send((len(awaited) > 1, operations, freed, is_shared), up)
             while awaited and (wait or failure or len(awaited) > _FRAMES_IN_FLIGHT):
                 refusal, result = self._take_reply(channel)
                 failure = failure or refusal
@@ -175,6 +207,38 @@ class Link:
         if failure:
             raise failure
         return result
+
+    def _transfer_shared(self, operation: Operation, moves: Sequence[Move]) -> bool:
+        if not (shared := self._area_for(sum(area.room_for(move[0].nbytes) for move in moves))):
+            return False
+        shared.rewind()
+        twins = [(shared.take(move[0].dtype, move[0].shape, move[0].nbytes), move) for move in moves]
+        area.copy([(twin, array) for twin, (array, is_read, _) in twins if is_read])
+        self._exchange(operation, (), (), True, is_shared=True)
+        area.copy([(array, twin) for twin, (array, _, is_written) in twins if is_written])
+        return True
+
+    def _has_lost_its_worker(self) -> bool:
+        """Only while nothing is in flight, so that nothing can run twice if it is replaced."""
+        return not self._awaited and self._channel is not None and not self._channel.is_quiet()
+
+    def _area_for(self, size: int) -> area.Area | None:
+        """Making one takes longer than a socket would for one call, so only a second large call does."""
+        if self._is_exchanging or not self._channel or self._has_lost_its_worker():
+            self._trusted_until = 0
+            return None
+        if self._area and self._area.size >= size:
+            return self._area
+        earlier, self._largest_sent = self._largest_sent, max(self._largest_sent, size)
+        if size >= self._unshared_from or 2 * earlier < size:
+            return None
+        size = area.room_for(size + size // 8)
+        if not (place := self._exchange(("share", secret := os.urandom(16).hex(), size), (), (), True)):
+            self._unshared_from = size * 8 // 9
+            return None
+        self._area = area.find(secret, size, *place) if isinstance(place, list) and len(place) == 2 else None
+        self._unshared_from = self._unshared_from if self._area else 0
+        return self._area
 
     def _take_reply(self, channel: Channel) -> tuple[Error | None, Any]:
         try:

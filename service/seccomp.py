@@ -64,7 +64,7 @@ def _allowed(with_devices: bool) -> Iterator[tuple[str, _Comparison | None]]:
         ("prlimit64", 2, [0]),  # With no new limit: it only reads.
         ("sendto", 4, [0]),  # With no address: to the peer that the socket has.
         ("prctl", 0, [_PR_SET_NAME, _PR_GET_NAME]),
-        ("fcntl", 1, commands),
+        ("fcntl", 1, [*commands, fcntl.F_ADD_SEALS]),
         ("ioctl", 1, [] if with_devices else [termios.FIONBIO, termios.FIOCLEX, termios.TCGETS]),
     ):
         yield from ((name, _Comparison(argument, _EQUAL, value)) for value in values)
