@@ -1,9 +1,9 @@
-"""The plainest FastAPI route that serves a payload from memory, on uvicorn at its quickest."""
+"""The plainest FastAPI routes that serve a payload from memory and echo a body, on uvicorn at its quickest."""
 
 import socket
 
 import uvicorn
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from benchmarks.download import KEYS, SIZE
 from benchmarks.harness import payload, target
@@ -15,6 +15,11 @@ app = FastAPI()
 @app.get("/v1/kernels/{name}/{version}/{format}/payload")
 async def download(name: str, version: int, format: str):
     return Response(PAYLOADS[name, version, format], media_type="application/octet-stream")
+
+
+@app.post("/v1/kernels/{name}/{version}/launch")
+async def echo(request: Request):
+    return Response(await request.body(), media_type="application/msgpack")
 
 
 listener = socket.create_server(("127.0.0.1", 0))

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kerndex.formats.errors import ArgumentMismatch, Error, NotFound, about
+from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
 from kerndex.service import models, requests, responses, wire
 from kerndex.service.catalogue.routes import add_catalogue_routes
 from kerndex.service.holdings import Holdings
@@ -37,7 +36,7 @@ def create_app(holdings: Holdings, office: Office, limits: Limits, tally: Tally)
         responses={"default": problem},
         exception_handlers=dict.fromkeys(failures, partial(_refusal, tally)),
     )
-    _add_launch_routes(app, holdings, office, tally, limits)
+    _describe_launch_routes(app)
     add_lookup_routes(app, holdings, tally, limits)
     add_publishing_routes(app, holdings, office, tally, limits)
     add_catalogue_routes(app, holdings, office)
@@ -45,32 +44,17 @@ def create_app(holdings: Holdings, office: Office, limits: Limits, tally: Tally)
     return app
 
 
-def _add_launch_routes(app: FastAPI, holdings: Holdings, office: Office, tally: Tally, limits: Limits) -> None:
-    most = f"kerndex.connect takes more, but {wire.limit('body', limits.body)}"
+def _describe_launch_routes(app: FastAPI) -> None:
+    """`Front` and `Upgrade` answer these. They stand here for the schema."""
 
     @app.post(
         "/v1/kernels/{target}/{version}/launch",
         response_model=models.LaunchAnswer,
         openapi_extra=requests.describe(LaunchRequest),
     )
-    async def launch(request: Request, target: str, version: str) -> Response:
+    async def launch(target: str, version: str) -> None:
         """Run a kernel once, on a shared worker."""
-        name = None
-        try:
-            name = holdings.source.artifacts(target, version)[0].key.name
-            body, given = await requests.read_body(request, limits.body, most)
-            asked, wanted = requests.parse(LaunchRequest, body, given, limits), requests.wanted(request, given)
-        except (Error, ClientDisconnect) as error:
-            tally.launched(name, "none", error.code if isinstance(error, Error) else "abandoned")
-            raise
-        try:
-            with about(name), request.state.connection.cancelling():
-                answer = await office.launch(
-                    asked.backend, asked.deadline, [name, given, wanted], memoryview(asked.args)
-                )
-        except asyncio.CancelledError:
-            raise ClientDisconnect from None
-        return Response(answer, media_type=wanted)
+        raise NotFound("there is no such kernel")
 
     @app.get("/v1/connect", response_class=Response)
     async def connect(backend: str | None = None, deadline: float | None = None) -> None:

@@ -1,6 +1,7 @@
 """Arguments and answers, in JSON or msgpack."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import msgpack
@@ -13,13 +14,15 @@ NAMES = {JSON: "JSON", MSGPACK: "msgpack"}
 _TYPES = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
 
 
-def media_type(header: str) -> str | None:
+@lru_cache(64)
+def media_type(header: bytes) -> str | None:
     """The kind of body that a Content-Type names. A page may send text/plain with any parameters, unasked."""
-    return _TYPES.get(header.partition(";")[0].strip().lower())
+    return _TYPES.get(header.decode("latin-1").partition(";")[0].strip().lower())
 
 
-def accepted_type(header: str) -> str | None:
-    return next(filter(None, map(media_type, header.split(","))), None)
+@lru_cache(64)
+def accepted_type(header: bytes) -> str | None:
+    return next(filter(None, map(media_type, header.split(b","))), None)
 
 
 def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesting: int = 64) -> Any:

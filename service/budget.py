@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from kerndex.formats.errors import Overloaded
 from kerndex.service import wire
 
-_SMALL = 1 << 16
+SMALL = 1 << 16
 """A body up to this size is always let in: the number of sockets bounds those."""
 
 
@@ -48,7 +48,7 @@ class Share:
         self._budget, self.size = budget, 0
 
     def check(self, size: int) -> None:
-        if size > _SMALL:
+        if size > SMALL:
             self._budget.check(size - self.size)
 
     def resize(self, size: int) -> None:

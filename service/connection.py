@@ -1,10 +1,9 @@
 """An HTTP connection: uvicorn's protocol, with limits on how many there are and on how slow each may be."""
 
 import asyncio
-import contextlib
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -35,7 +34,7 @@ class Connection(HttpToolsProtocol):
         """`_received` when the parser last finished a head or passed on some body."""
         self._mark: tuple[float, int, int] | None = None
         self._is_refused = False
-        self._on_lost: Callable[[], object] | None = None
+        self.on_loss: Callable[[], object] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -48,8 +47,8 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         self.app_state = {}
         _lingering.discard(self)
-        if self._on_lost:
-            self._on_lost()
+        if self.on_loss:
+            self.on_loss()
 
     def data_received(self, data: bytes) -> None:
         # The parser keeps an unfinished header whole, however long it grows. Feed it no more than one may take.
@@ -71,8 +70,11 @@ class Connection(HttpToolsProtocol):
         self._digested = self._received
         self._heads += 1
 
-    def on_body(self, body: bytes) -> None:
+    def note_body(self) -> None:
         self._digested = self._received
+
+    def on_body(self, body: bytes) -> None:
+        self.note_body()
         if self.cycle:
             super().on_body(body)
 
@@ -85,18 +87,13 @@ class Connection(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         self._refuse("malformed", ArgumentMismatch("the request is not valid HTTP/1.1").with_status(400))
 
-    @contextlib.contextmanager
-    def cancelling(self) -> Iterator[None]:
-        """Inside, the task is cancelled if the client hangs up."""
+    def cancel_on_loss(self) -> None:
+        """Until `on_loss` is None again, this task is cancelled if the client hangs up."""
         if self.transport.is_closing():
             raise asyncio.CancelledError
-        self._on_lost = asyncio.current_task().cancel  # type: ignore[union-attr]
+        self.on_loss = asyncio.current_task().cancel  # type: ignore[union-attr]
         if not self.pipeline:
             self.flow.resume_reading()  # The end of a long body may have paused it, and then no hang-up is seen.
-        try:
-            yield
-        finally:
-            self._on_lost = None
 
     def expect_long_answer(self) -> None:
         """To a client or proxy on this machine, a short queue is still in the processor's cache when it is read."""

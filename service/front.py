@@ -1,31 +1,45 @@
-"""The ASGI layer before FastAPI: every request's guard, and payloads, which cannot afford a framework."""
+"""The ASGI layer before FastAPI: every request's guard, and payloads and launches, which cannot afford a framework."""
 
 import asyncio
 
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kerndex.formats.compression import MAX_WINDOW, Expansion
 from kerndex.formats.errors import Error
-from kerndex.service import downloads
+from kerndex.service import downloads, launching, requests
 from kerndex.service.budget import Budget
 from kerndex.service.downloads import Downloads
 from kerndex.service.guard import Guard
 from kerndex.service.holdings import Holdings
+from kerndex.service.launching import Launches
+from kerndex.service.office import Office
 from kerndex.service.responses import PIECE, Answer, problem
+from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
 
 
 class Front:
-    def __init__(self, app: ASGIApp, guard: Guard, holdings: Holdings, budget: Budget, tally: Tally) -> None:
-        self._app, self._guard, self._budget, self._tally = app, guard, budget, tally
+    def __init__(
+        self,
+        app: ASGIApp,
+        guard: Guard,
+        holdings: Holdings,
+        office: Office,
+        limits: Limits,
+        budget: Budget,
+        tally: Tally,
+    ) -> None:
+        self._app, self._guard, self.budget, self._tally = app, guard, budget, tally
         self._payloads, self._catch_up = Downloads(holdings, guard.needs_token), holdings.catch_up
+        self.launches, self._most = Launches(holdings, office, limits, tally), limits.body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = scope["method"], scope["path"], scope["query_string"], dict(scope["headers"])
         if answer := scope["state"].get("answer") or self.answer(*request):
             await self._send(scope, send, answer)
             return
-        with self._budget.share() as share:
+        with self.budget.share() as share:
             scope["state"]["share"] = share
 
             async def send_counted(message: Message) -> None:
@@ -33,7 +47,13 @@ class Front:
                     share.resize(len(message["body"]))
                 await _held(send, message)
 
-            await self._app(scope, receive, send_counted)
+            if scope["method"] != "POST" or not launching.PATH.fullmatch(scope["path"]):
+                await self._app(scope, receive, send_counted)
+                return
+            body = requests.read_body(Request(scope, receive), self._most, self.launches.too_large)
+            if answer := await self.launches.answer(scope["path"], request[3], body, scope["state"]["connection"]):
+                await send({"type": "http.response.start", "status": answer.status, "headers": answer.headers})
+                await send_counted({"type": "http.response.body", "body": answer.body})
 
     def answer(self, method: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> Answer | None:
         """None leaves the request to FastAPI."""
@@ -54,7 +74,7 @@ class Front:
         body = b"" if scope["method"] == "HEAD" else answer.body
         if len(body) > PIECE:
             scope["state"]["connection"].expect_long_answer()
-        with self._budget.share() as share:
+        with self.budget.share() as share:
             if isinstance(body, Expansion):
                 try:
                     share.check(cost := min(len(body), MAX_WINDOW))

@@ -27,7 +27,7 @@ def run(
     listener: socket.socket, holdings: Holdings, office: Office, limits: Limits, tally: Tally, budget: Budget
 ) -> None:
     guard = Guard(tally)
-    front = Front(create_app(holdings, office, limits, tally), guard, holdings, budget, tally)
+    front = Front(create_app(holdings, office, limits, tally), guard, holdings, office, limits, budget, tally)
     config = uvicorn.Config(
         front,
         loop="uvloop",

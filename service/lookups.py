@@ -39,8 +39,7 @@ def add_lookup_routes(app: FastAPI, holdings: Holdings, tally: Tally, limits: Li
     async def lookup(request: Request) -> Response:
         """Many records with their payloads, in msgpack; nil for a key that is absent."""
         most = wire.limit("keys", limits.keys)
-        body, kind = await requests.read_body(request, _BYTES_PER_KEY * (limits.keys + 1), most)
-        keys = requests.parse(LookupRequest, body, kind, limits).keys
+        keys = (await requests.read(LookupRequest, request, _BYTES_PER_KEY * (limits.keys + 1), most, limits)).keys
         if len(keys) > limits.keys:
             raise LimitExceeded(f"{len(keys)} keys were asked for; {most}")
         bundle = bundles.Bundle(holdings.source, len(keys), limits.body, request.state.share)

@@ -41,9 +41,8 @@ def add_publishing_routes(app: FastAPI, holdings: Holdings, office: Office, tall
     async def plan(request: Request, rebuilt: bool = False) -> Response:
         """For each record, whether a push needs to send its variant. It changes nothing."""
         with noting_refusal():
-            body, kind = await requests.read_body(request, limits.body, wire.limit("body", limits.body))
-            records = requests.parse(PlanRequest, body, kind, limits).artifacts
-            artifacts: Iterator[KernelCallArtifact] = map(FetchedArtifact, records)
+            asked = await requests.read(PlanRequest, request, limits.body, wire.limit("body", limits.body), limits)
+            artifacts: Iterator[KernelCallArtifact] = map(FetchedArtifact, asked.artifacts)
             kernels = [[*kernel] for _, kernel in groupby(artifacts, key=lambda artifact: artifact.key[:2])]
             return respond(request, {"needed": await holdings.aside(holdings.plan, kernels, rebuilt)})
 

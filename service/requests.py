@@ -1,6 +1,8 @@
 """Takes in a request's body, within the limits, and reads no more of it than the server itself needs."""
 
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from starlette.requests import Request
@@ -38,7 +40,7 @@ Model = TypeVar("Model", LaunchRequest, LookupRequest, PlanRequest)
 
 def parse(model: type[Model], body: bytes | bytearray, kind: str, limits: Limits) -> Model:
     try:
-        return (msgspec.msgpack.decode if kind == MSGPACK else msgspec.json.decode)(body, type=model)
+        return cast(Model, _decoder(model, kind)(body))
     except RecursionError:
         raise bodies.too_deep(limits.nesting) from None
     except msgspec.ValidationError as error:
@@ -47,6 +49,11 @@ def parse(model: type[Model], body: bytes | bytearray, kind: str, limits: Limits
         is_special = kind == JSON and (b"NaN" in body or b"Infinity" in body)
         hint = '. NaN and infinity are written as the strings "NaN" and "Infinity"' * is_special
         raise ArgumentMismatch(f"the body is not valid {bodies.NAMES[kind]}: {error!s:.300}{hint}") from None
+
+
+@cache
+def _decoder(model: type, kind: str) -> Callable[[bytes | bytearray], object]:
+    return (msgspec.msgpack if kind == MSGPACK else msgspec.json).Decoder(model).decode  # type: ignore[no-any-return]
 
 
 def describe(model: type[Model]) -> dict[str, Any]:
@@ -62,10 +69,19 @@ def describe(model: type[Model]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {kind: {"schema": schema} for kind in (JSON, MSGPACK)}}}
 
 
-async def read_body(request: Request, most: int, name: str) -> tuple[bytearray, str]:
-    """The body and its kind. `name` says which limit `most` comes from."""
-    if not (kind := bodies.media_type(request.headers.get("content-type", ""))):
+def kind_of(headers: Mapping[bytes, bytes]) -> str:
+    if not (kind := bodies.media_type(headers.get(b"content-type", b""))):
         raise ArgumentMismatch(f"the Content-Type must be {JSON} or {MSGPACK}").with_status(415)
+    return kind
+
+
+async def read(model: type[Model], request: Request, most: int, name: str, limits: Limits) -> Model:
+    kind = kind_of(dict(request.scope["headers"]))
+    return parse(model, await read_body(request, most, name), kind, limits)
+
+
+async def read_body(request: Request, most: int, name: str) -> bytearray:
+    """`name` says which limit `most` comes from."""
     share: Share = request.state.share
 
     def admit(size: int) -> None:
@@ -80,13 +96,9 @@ async def read_body(request: Request, most: int, name: str) -> tuple[bytearray, 
         admit(len(body) + len(chunk))
         body += chunk
         share.resize(len(body))
-    return body, kind
-
-
-def wanted(request: Request, otherwise: str = JSON) -> str:
-    return bodies.accepted_type(request.headers.get("accept", "")) or otherwise
+    return body
 
 
 def respond(request: Request, data: Any) -> Response:
-    kind = wanted(request)
+    kind = bodies.accepted_type(dict(request.scope["headers"]).get(b"accept", b"")) or JSON
     return Response(bodies.encode(data, kind), media_type=kind, headers={"vary": "Accept"})
