@@ -111,8 +111,8 @@ class Attendant:
 
     def _send_arrays(self, header: Any) -> None:
         slots, size, started = self._slots, sum(map(len, self._outputs)), monotonic()
-        slots[REPLYING] = size > _ONE_WRITE
-        self._channel.send(header, self._outputs)
+        slots[REPLYING] = size > _ONE_WRITE and not self._shared
+        self._channel.send(header, () if self._shared else self._outputs)
         slots[status.BYTES_OUT] += size
         slots[TRANSFER_SECONDS] += monotonic() - started
 
@@ -178,7 +178,7 @@ class Attendant:
         buffer = self._resident(reference)
         array = self._host_array(buffer.element, buffer.shape, zeroed=False)
         buffer.memory.read(buffer, array)
-        self._give(array)
+        self._outputs.append(arrays.as_bytes(array))
 
     def _write(self, reference: Any) -> None:
         buffer = self._resident(reference)
@@ -201,14 +201,8 @@ class Attendant:
         shape = check_shape(extents)
         array = self._incoming(arg.dtype, shape) if arg.is_read else self._host_array(arg.dtype, shape, zeroed=True)
         if arg.is_written:
-            self._give(array)
-        return array
-
-    def _give(self, array: HostArray) -> None:
-        if self._shared:
-            self._slots[status.BYTES_OUT] += array.nbytes
-        else:
             self._outputs.append(arrays.as_bytes(array))
+        return array
 
     def _incoming(self, dtype: DType, shape: Shape) -> HostArray:
         size = arrays.size_of(dtype, shape)

@@ -54,8 +54,8 @@ def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesti
         if "max_array_len" in str(error) and len(body) > room:
             raise _too_many(elements) from None
         raise ArgumentMismatch(f"it is not valid {NAMES[kind]}: {str(error) or type(error).__name__}") from None
-    sizes = (_measure(value, nesting) for value in (data.values() if type(data) is dict else [data]))
-    if sum(sizes) > elements:
+    lists = [value for value in (data.values() if type(data) is dict else [data]) if type(value) is list]
+    if lists and sum(_measure(value, nesting) for value in lists) > elements:
         raise _too_many(elements)
     return data
 

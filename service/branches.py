@@ -102,7 +102,7 @@ class _Branches:
                     return 0
                 process = self._processes[peer] = self._spawn(place, their_calls, their_door)
             loop.add_reader(door.fileno(), self._take_client, door)
-            await peer.ended
+            await asyncio.shield(peer.ended)
             loop.remove_reader(door.fileno())
         self._joined.discard(peer)
         code = await asyncio.to_thread(process.wait)

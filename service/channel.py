@@ -10,10 +10,8 @@ from typing import Any
 
 import msgpack
 
-from kerndex.service.wire import MAX_HEADER, PREFIX
-
-POLL_SECONDS = 100e-6
-"""Waking a sleeping process costs several round trips, so a reader polls for this long before it sleeps."""
+from kerndex.service import wire
+from kerndex.service.wire import MAX_HEADER, PREFIX, SHORT_WAIT
 
 _BUFFER = 1 << 16
 _PREFIX_SIZE = PREFIX.size
@@ -31,7 +29,8 @@ class Channel:
         self, sock: socket.socket, encode: Callable[[Any], Any] | None = None, max_header: int = MAX_HEADER
     ) -> None:
         sock.setblocking(False)
-        self.socket, self.poll_seconds = sock, POLL_SECONDS
+        self.socket, self.poll_seconds = sock, wire.POLL_SECONDS
+        self._polls = True
         self.patience: Callable[[], float | None] = lambda: None
         """Asked before each sleep for the seconds of silence after which the peer counts as gone."""
         self.is_between_frames = True
@@ -113,14 +112,17 @@ class Channel:
             filled += self._read(destination[filled:])
 
     def _read(self, destination: memoryview) -> int:
-        receive, until = self.socket.recv_into, perf_counter() + self.poll_seconds
+        receive, until = self.socket.recv_into, 0.0
         while True:
             try:
-                if count := receive(destination):
-                    return count
-                raise ConnectionResetError("the connection was closed")
+                if not (count := receive(destination)):
+                    raise ConnectionResetError("the connection was closed")
+                if until:
+                    self._polls = perf_counter() < until + (SHORT_WAIT - 1) * self.poll_seconds
+                return count
             except _NOT_NOW:
-                if perf_counter() < until:
+                now = perf_counter()
+                if now < (until := until or now + self.poll_seconds) and self._polls:
                     sched_yield()  # The peer may be waiting for this very core.
                 else:
                     self._sleep(select.POLLIN)

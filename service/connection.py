@@ -44,7 +44,6 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self.app_state = {}
         _lingering.discard(self)
         if self.on_loss:
@@ -77,6 +76,12 @@ class Connection(HttpToolsProtocol):
         self.note_body()
         if self.cycle:
             super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()  # Without uvicorn's timer for an idle socket, which `check_pace` sees to.
 
     def handle_websocket_upgrade(self) -> None:
         if self.cycle and not self.cycle.response_complete:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import count
 from time import monotonic
 from typing import Any, NamedTuple
@@ -39,8 +40,8 @@ class Dispatcher:
         """`request` starts with the kernel's name."""
         post, outcome, arrived = None, Error.code, monotonic()
         try:
-            post = self._site.posts(*(wish := _wish(backend)))[0]
-            post = self._take_turn(wish) or await self._wait(wish, arrived)
+            post = (posts := self._site.posts(*(wish := _wish(backend))))[0]
+            post = self._take_turn(posts) or await self._wait(wish, arrived)
             try:
                 self._budget.check()  # Its answer will need room too.
                 answer = await post.launch(deadline, request, monotonic() - arrived, body)
@@ -99,15 +100,16 @@ class Dispatcher:
         post.last_chosen = next(self._choices)
         return post
 
-    def _take_turn(self, wish: _Wish) -> Post | None:
-        if not (free := _free(self._site.posts(*wish))):
+    def _take_turn(self, posts: Sequence[Post]) -> Post | None:
+        if not (free := _free(posts)):
             return None
-        (post := self._least_loaded(free)).running += 1
+        (post := self._least_loaded(free) if free[1:] else free[0]).running += 1
         return post
 
     def _end_turn(self, post: Post) -> None:
         post.running -= 1
-        self._give_turns()
+        if self._waiting:
+            self._give_turns()
 
     async def _wait(self, wish: _Wish, arrived: float) -> Post:
         if self.queued[kind := wish[0]] >= (most := self._limits.queue):
@@ -128,12 +130,13 @@ class Dispatcher:
 
     def _give_turns(self) -> None:
         """In the order of arrival, as far as each can have the device that it wants."""
-        lines = {wish: line for wish, line in self._waiting.items() if line}
+        self._waiting = {wish: line for wish, line in self._waiting.items() if line}
+        lines = dict(self._waiting)
         while lines:
             wish, line = min(lines.items(), key=lambda item: item[1][0].arrived)
             turn = line[0].turn
             try:
-                if not turn.done() and (post := self._take_turn(wish)):
+                if not turn.done() and (post := self._take_turn(self._site.posts(*wish))):
                     turn.set_result(post)
             except Error as error:
                 turn.set_exception(error)
@@ -143,6 +146,7 @@ class Dispatcher:
                 del lines[wish]
 
 
+@lru_cache(256)
 def _wish(backend: str) -> _Wish:
     kind, index = split_backend(backend)
     return kind, index if ":" in backend else None

@@ -39,7 +39,6 @@ def run(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=cast(int, limits.slow),
         timeout_graceful_shutdown=cast(int, limits.drain + _LAST_WORDS),
     )
     server = _Server(config, office, limits)

@@ -18,6 +18,7 @@ _LINES_PER_SECOND = 200
 _BACKLOG = 10_000
 
 _logger = logging.getLogger("kerndex")
+is_logged = _logger.isEnabledFor
 
 
 def log(level: int, event: str, **fields: Any) -> None:

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
+import math
 import socket
 from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-import msgpack
-
 from kerndex.formats.errors import Error, Unreachable
 from kerndex.service import wire
+from kerndex.service.framing import Frames
 
 Verbs = Mapping[str, Any]
 """Coroutine functions, by name."""
@@ -25,14 +25,15 @@ class Peer:
 
     def __init__(self, name: str, verbs: Verbs) -> None:
         self.name, self._verbs = name, verbs
-        self._numbers = count(1)
+        self._numbers, self._frames = count(1), Frames(self._take, (math.inf, math.inf))
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._serving: dict[int, asyncio.Task[None]] = {}
 
     async def open(self, sock: socket.socket) -> None:
-        """From here on, `ended` is a task that is done once the other side has gone."""
-        reader, self._writer = await asyncio.open_connection(sock=sock, limit=1 << 22)
-        self.ended = asyncio.create_task(self._listen(reader))
+        """From here on, `ended` is done once the other side has gone."""
+        await self._frames.open(sock)
+        self.ended = self._frames.ended
+        self.ended.add_done_callback(self._on_end)
 
     async def call(self, verb: str, *operands: Any) -> Any:
         """Cancelling it cancels the other side's work too."""
@@ -55,32 +56,25 @@ class Peer:
     @property
     def loss(self) -> Error | None:
         """What a call would raise, once the other side has gone."""
-        return self._lost() if self._writer.is_closing() else None
+        return self._lost() if self._frames.transport.is_closing() else None
 
     @property
     def is_behind(self) -> bool:
-        return self._writer.is_closing() or self._writer.transport.get_write_buffer_size() > _BACKLOG
+        return self._frames.transport.is_closing() or self._frames.transport.get_write_buffer_size() > _BACKLOG
 
     def close(self) -> None:
-        self._writer.transport.abort()
+        self._frames.transport.abort()
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        try:
-            while True:
-                size, body_size = wire.PREFIX.unpack(await reader.readexactly(wire.PREFIX.size))
-                number, verb, operands = msgpack.unpackb(await reader.readexactly(size))
-                self._take(number, verb, [*operands, await reader.readexactly(body_size)] if body_size else operands)
-        except (EOFError, OSError):
-            pass
-        finally:
-            self.close()
-            for answer in self._asked.values():
-                if not answer.done():
-                    answer.set_exception(self._lost())
-            for task in self._serving.values():
-                task.cancel()
+    def _on_end(self, ended: object) -> None:
+        for answer in self._asked.values():
+            if not answer.done():
+                answer.set_exception(self._lost())
+        for task in self._serving.values():
+            task.cancel()
 
-    def _take(self, number: int, verb: str, operands: list[Any]) -> None:
+    def _take(self, header: Any, body: bytes) -> None:
+        number, verb, operands = header
+        operands += [body] * bool(body)
         if verb == _CANCEL:
             if task := self._serving.pop(number, None):
                 task.cancel()
@@ -105,8 +99,7 @@ class Peer:
         body: bytes | memoryview = b""
         if operands and isinstance(operands[-1], bytes | memoryview) and len(operands[-1]):
             operands, body = operands[:-1], operands[-1]
-        if not self._writer.is_closing():
-            self._writer.writelines([wire.frame((number, verb, operands), len(body)), body])
+        self._frames.send((number, verb, operands), body)
 
     def _lost(self) -> Error:
         return Unreachable(f"{self.name} was lost")

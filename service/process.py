@@ -13,21 +13,24 @@ import sys
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
-import msgpack
-
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
 from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import signal_name
 from kerndex.service import confinement, status, wire
+from kerndex.service.framing import Frames
 from kerndex.service.logs import note_damage
 from kerndex.service.output import Output
+from kerndex.service.polling import Vigil
 from kerndex.service.settings import Settings
 
 _START_SECONDS = 120.0
 _HANDLING_SECONDS = 30.0
 """What an HTTP launch may take beyond its deadline to be read and answered."""
 _MAX_QUESTION = 1 << 20
+_NONSENSE = "the worker sent nonsense, and was stopped"
+
+_vigil = Vigil()
 
 
 class Ending(NamedTuple):
@@ -84,6 +87,9 @@ class WorkerProcess:
         self._output = Output(output, self.pid)
         self._offered: list[KernelCallArtifact] = []
         """The kernel that it last asked for. Its payload must come from there, whatever is served by then."""
+        self._frames = Frames(self._take_message, (_MAX_QUESTION, self._limits.body + wire.ENVELOPE))
+        self._send = self._frames.send
+        self._looking_up: asyncio.Task[None] | None = None
         self._ending: Ending | None = None
         self.was_killed = False
         """By someone else."""
@@ -109,12 +115,15 @@ class WorkerProcess:
         self._reply = asyncio.get_running_loop().create_future()
         rested = self.page.slots[status.RESTING]
         self._send(["launch", deadline, *request], body)
+        _vigil.begin()
         try:
             return (await self._answer())[1]
         except KernelCrashed:
             if rested and self.page.slots[status.RESTING] == rested:
                 raise NotTaken from None
             raise
+        finally:
+            _vigil.end()
 
     def hand_over(self, client: socket.socket, deadline: float) -> None:
         """From now on it serves this client alone, and it ends with the connection."""
@@ -180,16 +189,10 @@ class WorkerProcess:
                 self.state = "idle"
 
     async def _listen(self) -> Ending:
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._control, limit=1 << 22)
-        try:
-            while True:
-                await self._take_message(reader)
-        except (EOFError, OSError):
-            pass
-        except Exception:  # A kernel can write anything to this socket.
-            self.kill("crash", KernelCrashed("the worker sent nonsense, and was stopped"))
+        await self._frames.open(self._control)
+        if await self._frames.ended:  # A kernel can write anything to this socket.
+            self.kill("crash", KernelCrashed(_NONSENSE))
         self._signal()
-        self._writer.transport.abort()
         self._door.close()
         code = await asyncio.to_thread(self._process.wait)
         said, self.was_killed = self._output.close(), code == -signal.SIGKILL and not self._ending
@@ -201,19 +204,17 @@ class WorkerProcess:
             self._reply.set_exception(ending.error)
         return ending
 
-    async def _take_message(self, reader: asyncio.StreamReader) -> None:
-        size, body_size = wire.PREFIX.unpack(await reader.readexactly(wire.PREFIX.size))
-        if size > _MAX_QUESTION or body_size > self._limits.body + wire.ENVELOPE:
-            raise ValueError("too large")
-        verb, *operands = msgpack.unpackb(await reader.readexactly(size))
-        body = await reader.readexactly(body_size)
+    def _take_message(self, header: Any, body: bytes) -> None:
+        verb, *operands = header
         if verb == "leaving":
             reason, problem = operands
             self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))
         elif verb != "done":
+            # It asks one thing at a time and reads each answer, so answers cannot pile up here.
+            if self._looking_up or self._frames.transport.get_write_buffer_size():
+                raise ValueError("it asks again")
             self._overdue += wire.LOAD_DEADLINE
-            await self._look_up(verb, operands)
-            await self._writer.drain()
+            self._looking_up = asyncio.create_task(self._look_up(verb, operands))
         elif not self._reply.done():
             problem, result = operands
             if problem:
@@ -234,10 +235,10 @@ class WorkerProcess:
         except Error as error:
             note_damage(error)
             self._send([error.to_problem(), None])
-
-    def _send(self, header: Any, body: bytes | memoryview = b"") -> None:
-        if not self._writer.is_closing():
-            self._writer.writelines([wire.frame(header, len(body)), body])
+        except Exception:
+            self.kill("crash", KernelCrashed(_NONSENSE))
+        finally:
+            self._looking_up = None
 
 
 def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:

@@ -39,8 +39,6 @@ class Shortcut(Connection):
         if self._is_taken:
             self.note_head()
         else:
-            # A shortcut earlier in the same read has started the idle timer, which must not cut this one off.
-            self._unset_keepalive_if_required()
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -90,7 +88,6 @@ class Shortcut(Connection):
         if refusal := self._front.answer("POST", path, b"", headers):
             self.scope["state"]["answer"] = refusal
             return False
-        self._unset_keepalive_if_required()
         self.cycle = self._launch = _Launch(path, headers)  # type: ignore[assignment]
         return True
 

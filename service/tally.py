@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
-from kerndex.service.logs import log
+from kerndex.service.logs import is_logged, log
 from kerndex.service.settings import Limits
 
 Row = tuple[str, Sequence[str], Sequence[float]]
@@ -41,7 +41,8 @@ class Tally:
     def launched(self, kernel: str | None, backend: str, outcome: str) -> None:
         """Over HTTP."""
         self._launches[backend, "http", outcome] += 1
-        log(logging.DEBUG, "launch", kernel=kernel, backend=backend, outcome=outcome)
+        if is_logged(logging.DEBUG):
+            log(logging.DEBUG, "launch", kernel=kernel, backend=backend, outcome=outcome)
 
     async def measure(self) -> list[Row]:
         sockets = {(): len(self.sockets)}

@@ -9,7 +9,7 @@ import numpy as np
 from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Contract, check_shape
 from kerndex.formats.dtypes import BY_ANY_NAME, DType
-from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
+from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.service.wire import JSON, limit
@@ -20,11 +20,13 @@ _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
     """`value` is from a body of this `kind`. A name that the contract lacks is left for the binder to refuse."""
-    with about(name):
-        if value is None or name not in contract.buffers:
+    try:
+        if value is None or not (arg := contract.buffers.get(name)):
             return _with_specials([value], kind)[0] if isinstance(value, float | str) else value
-        arg = contract.buffers[name]
         return _from_bytes(arg, value) if isinstance(value, dict) else _from_lists(arg.dtype, value, kind)
+    except Error as error:
+        error.within(name)
+        raise
 
 
 def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collection[str]) -> None:
@@ -45,9 +47,9 @@ def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collecti
 
 
 def check_answer_size(outputs: list[HostArray], kind: str, limits: Mapping[str, int]) -> None:
-    size = sum(array.nbytes for array in outputs)
+    size = sum([array.nbytes for array in outputs])
     # Each element of JSON becomes a Python object first, and so does each empty list of an array without elements.
-    elements = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs) * (kind == JSON)
+    elements = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs) if kind == JSON else 0
     for name, amount, unit in (
         ("allocation", size, "bytes"),
         ("body", size, "bytes"),

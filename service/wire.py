@@ -31,6 +31,11 @@ WELCOME = b"."
 """What an actor says to its server first."""
 FAILED = "the server failed; its log has the cause"
 
+POLL_SECONDS = 100e-6
+"""Waking a sleeping process costs several round trips, so a reader polls for this long before it sleeps."""
+SHORT_WAIT = 3
+"""After a wait of more than this many times as long, it does not poll: the machine is busy, or the peer is slow."""
+
 DEFAULT_DEADLINE = 30.0
 MAX_DEADLINE = 86_400.0
 LOAD_DEADLINE = 60.0

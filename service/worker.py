@@ -34,6 +34,8 @@ from kerndex.service.workbench import Workbench
 
 _NICENESS = 5
 """So that busy kernels starve neither the server nor the workers that are starting."""
+_HTTP_PATIENCE = 4
+"""A client's next HTTP request takes this many times as long to come as its next frame would."""
 
 
 class _Supervisor(Source):
@@ -68,6 +70,7 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     for descriptor in (control_fd, door_fd, status_fd):
         os.set_inheritable(descriptor, False)
     control, page = Channel(socket.socket(fileno=control_fd)), status.Page(status_fd)
+    control.poll_seconds *= _HTTP_PATIENCE
     try:
         opener(kind := split_backend(backend)[0])
         with nullcontext() if terms["readable"] is None else confining(kind, terms["readable"]):
@@ -80,10 +83,10 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     answer: tuple[Any, ...] = (("done", None, (str(session.device), session.runtime.backend.devices)),)
     with session.runtime.backend.current():
         while True:
-            bench.show_caches()
             page.slots[status.RESTING] = monotonic()
             control.send(*answer)
             del answer
+            bench.show_caches()
             verb, bench.deadline, *request = control.receive()
             if verb == "connect":
                 break
