@@ -36,9 +36,10 @@ $(BIN)/python:
 
 # Five folders make one package, which takes a strict editable install: a tree of links, one for each file.
 # A folder's time changes when it gains a file, and that renews the links.
+FOLDERS := $(shell find api formats registry launch service -type d ! -name __pycache__)
 EDITABLE = $(INSTALL) --config-settings editable_mode=strict --editable
 
-$(VENV)/.linked: pyproject.toml constraints.txt api formats formats/payloads registry registry/eagle registry/remote registry/std registry/std/cpu registry/std/cuda registry/triton launch launch/conformance launch/pytorch service service/catalogue service/cluster | $(BIN)/python
+$(VENV)/.linked: pyproject.toml constraints.txt $(FOLDERS) | $(BIN)/python
 	$(EDITABLE) ".$(if $(EXTRAS),[$(EXTRAS)])"
 	touch $@
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kerndex.launch.binder import Kernel
     from kerndex.launch.local import LocalSession
     from kerndex.registry.vetting import Trust
-    from kerndex.service.client import Remote
+    from kerndex.service.client.remote import Remote
 
 
 class Registry:
@@ -105,7 +105,7 @@ def connect(
     shared_memory: bool = True,
 ) -> "Remote":
     """Get a worker of one's own on a server. `deadline` is seconds for each launch."""
-    from kerndex.service.client import Remote
+    from kerndex.service.client.remote import Remote
 
     return Remote(url, backend, token, deadline, trust, shared_memory)
 

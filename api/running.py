@@ -13,8 +13,9 @@ from kerndex.formats.errors import ArgumentMismatch, about
 from kerndex.launch import arrays
 from kerndex.launch.binder import Kernel
 from kerndex.registry.files import open_input, replacing
-from kerndex.service import bodies, values
+from kerndex.service import bodies
 from kerndex.service.wire import JSON, MSGPACK
+from kerndex.service.worker import values
 
 
 def run(kernel: Kernel, words: Sequence[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import argparse
 import importlib
+import json
 import os
 import platform
 import tempfile
@@ -7,32 +8,19 @@ from pathlib import Path
 
 from benchmarks.harness import Missing
 
-SUITES = (
-    "local",
-    "remote",
-    "lookup",
-    "download",
-    "cold",
-    "sharing",
-    "cuda",
-    "plugins",
-    "library",
-    "model",
-    "spread",
-    "wide",
-    "recovery",
-    "soak",
-)
+TARGETS = ("local", "remote", "lookup", "download", "cuda")
+WIDE = ("shapes", "crowd", "scale", "sharing", "startup", "cold", "spread")
+SUITES = (*TARGETS, *WIDE, "plugins", "library", "model", "recovery", "soak")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
-    chosen = parser.parse_args().suites or SUITES
+    parser.add_argument("--save", type=Path, help="a JSON file for benchmarks.chart")
+    chosen, rows = (options := parser.parse_args()).suites or SUITES, []
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
-    missed = 0
     for name in chosen:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
@@ -40,10 +28,12 @@ def main():
             try:
                 for row in importlib.import_module(f"benchmarks.{name}").run(Path(folder)):
                     print(row, flush=True)
-                    missed += not row.holds
+                    rows.append(row)
             except (Missing, ModuleNotFoundError) as error:
                 print(f"not run: {error}")
-    print(f"\ntargets missed: {missed}")
+    print(f"\ntargets missed: {sum(not row.holds for row in rows)}")
+    if options.save:
+        options.save.write_text(json.dumps(rows))
 
 
 main()

@@ -7,7 +7,8 @@ import sys
 import tempfile
 
 import kerndex
-from benchmarks.harness import EXAMPLES, Row, build_examples, nginx, race, repeating, serving, write_many
+from benchmarks.harness import EXAMPLES, build_examples, nginx, serving, write_many
+from benchmarks.timing import Row, race, repeating
 from kerndex.registry.copying import copies
 from kerndex.registry.toolchain import find_nvcc
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,20 +13,8 @@ import triton
 import triton.language as tl
 
 import kerndex
-from benchmarks.harness import (
-    EXAMPLES,
-    LARGE,
-    ROOT,
-    SMALL,
-    Missing,
-    Row,
-    build_examples,
-    check,
-    race,
-    repeating,
-    saxpy_arrays,
-    serving,
-)
+from benchmarks.harness import EXAMPLES, LARGE, ROOT, SMALL, Missing, build_examples, check, saxpy_arrays, serving
+from benchmarks.timing import Row, Timing, race, repeating
 from kerndex.registry.toolchain import find_nvcc
 
 # Fewer than the driver's queue holds, so that this times the calls and not the GPU.
@@ -87,9 +74,9 @@ def small(folder, here, registry):
     times = race(sides, CALLS, ROUNDS, after=torch.cuda.synchronize)
     for result in (y, bound_y, triton_y, cpp_y, cupy_y):
         check(result.cpu().numpy(), 2 * host_x * CALLS * (ROUNDS + 1))
-    yield Row("local CUDA call, all checks", times["checked"], "Triton", times["Triton"], at_most=0.5)
-    yield Row("local CUDA call, all checks", times["checked"], "CuPy, unchecked", times["CuPy"], at_most=1.0)
-    yield Row("local CUDA call, bound", times["bound"], "C++", times["C++"], at_most=1.3)
+    yield Row("local CUDA call, all checks", times["checked"], "Triton", times["Triton"], at_most=0.5, number=13)
+    yield Row("local CUDA call, all checks", times["checked"], "CuPy, unchecked", times["CuPy"], at_most=1.0, number=13)
+    yield Row("local CUDA call, bound", times["bound"], "C++", times["C++"], at_most=1.3, number=13)
 
 
 def graph(here):
@@ -109,11 +96,16 @@ def graph(here):
             raw((1,), (256,), arguments)
         torch.cuda.synchronize()
 
-    times = race({"graph": repeating(replay), "loop": repeating(loop)}, 20, 50)
+    times = race({"graph": repeating(replay), "loop": repeating(loop)}, 20, 50, group=1)
     for result in (y, their_y):
         check(result.cpu().numpy(), 2 * host_x * STAGES * 20 * 51)
     return Row(
-        f"a pipeline of {STAGES} CUDA stages, and a wait", times["graph"], "CuPy loop", times["loop"], at_most=0.25
+        f"a pipeline of {STAGES} CUDA stages, and a wait",
+        times["graph"],
+        "CuPy loop",
+        times["loop"],
+        at_most=0.25,
+        number=14,
     )
 
 
@@ -124,8 +116,8 @@ def first_launch(folder, path):
             command = [sys.executable, "-m", "benchmarks.first_launch", side, path]
             cold = os.environ | {"CUDA_CACHE_PATH": tempfile.mkdtemp(dir=folder)}
             each.append(float(subprocess.check_output(command, cwd=ROOT, env=cold)))
-    ours, theirs = map(statistics.median, times.values())
-    return Row("first CUDA launch, from a cubin", ours, "PTX, by the driver", theirs, "ms", at_most=0.05)
+    ours, theirs = map(Timing.of, times.values())
+    return Row("first CUDA launch, from a cubin", ours, "PTX, by the driver", theirs, "ms", at_most=0.05, number=15)
 
 
 def others(here, path):
@@ -146,8 +138,13 @@ def others(here, path):
             sides[name] = (kernel.bind(x=dx, y=dy, a=2.0), dy)
         local = sides["local"][0]
         calls = {"remote": repeating(sides["remote"][0]), "local": repeating(lambda: (local(), here.synchronize()))}
-        times = race(calls, CALLS)
+        times = race(calls, CALLS, group=1)
         check(sides["remote"][1].numpy(), sides["local"][1].numpy())
         yield Row(
-            "remote CUDA launch, resident buffers", times["remote"], "local launch + wait", times["local"], at_most=3.5
+            "remote CUDA launch, resident buffers",
+            times["remote"],
+            "local launch + wait",
+            times["local"],
+            at_most=3.5,
+            number=16,
         )

@@ -1,6 +1,7 @@
 """Payloads from one server process, beside a FastAPI route and nginx. wrk makes the load."""
 
 import http.client
+import itertools
 import random
 import re
 import shutil
@@ -12,7 +13,8 @@ import urllib.request
 import msgpack
 
 import kerndex
-from benchmarks.harness import Missing, Row, nginx, payload, race, running, serving, target, write_many
+from benchmarks.harness import Missing, nginx, payload, running, serving, target, write_many
+from benchmarks.timing import Rate, Row, Timing, race
 
 KEYS, SIZE = 20_000, 4096
 LARGE_KEYS, LARGE_SIZE = 16, 8 << 20
@@ -49,17 +51,29 @@ def run(folder):
             check_payloads([ours, theirs], KEYS, SIZE)
             for keys, label in ((1, "one key"), (KEYS, f"{KEYS:,} keys at random")):
                 mine, peer = rates(folder, (ours, GETS % keys, 32), (theirs, GETS % keys, 32))
-                yield Row(f"GET of a 4 KiB payload, {label}", mine, "FastAPI route", peer, unit="/s", at_least=3.0)
+                yield Row(
+                    f"GET of a 4 KiB payload, {label}", mine, "FastAPI route", peer, unit="/s", at_least=3.0, number=9
+                )
         with nginx(as_files(folder / "small", FILES, SIZE)) as theirs:
             check_payloads([theirs], FILES, SIZE)
             posts = POSTS % (BUNDLES, bundles(folder / "bundles", ours))
             mine, peer = rates(folder, (ours, posts, 4), (theirs, GETS % FILES, 32))
-            yield Row(f"/v1/lookup of {BUNDLE}, in kernels", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
+            yield Row(
+                f"/v1/lookup of {BUNDLE}, in kernels", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0, number=10
+            )
             with serving(folder / "empty.kdx", "--create", KERNDEX_PUBLISH_TOKEN="benchmark") as (pushed, _):
                 kerndex.push(folder / "many.kdx", pushed, token="benchmark")
                 posts = POSTS % (BUNDLES, bundles(folder / "more", pushed))
                 mine, peer = rates(folder, (pushed, posts, 4), (theirs, GETS % FILES, 32))
-            yield Row("the same, all of them pushed", mine * BUNDLE, "nginx", peer, unit="/s", at_least=2.0)
+            yield Row(
+                f"/v1/lookup of {BUNDLE} that were pushed",
+                mine * BUNDLE,
+                "nginx",
+                peer,
+                unit="/s",
+                at_least=2.0,
+                number=10,
+            )
 
     root = as_files(folder / "large", LARGE_KEYS, LARGE_SIZE)
     with (
@@ -68,17 +82,22 @@ def run(folder):
         nginx(root, sendfile="on") as splicing,
     ):
         check_payloads(urls := [ours, copying, splicing], LARGE_KEYS, LARGE_SIZE)
-        mine, *peers = (each * LARGE_SIZE / 1e9 for each in rates(folder, *((u, GETS % LARGE_KEYS, 4) for u in urls)))
-        yield Row("GET of an 8 MiB payload, wrk", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
-        mine, *peers = (LARGE_SIZE / each / 1e3 for each in race({u: reader(u) for u in urls}, 2 * LARGE_KEYS).values())
-        yield Row("the same, one http.client", mine, "nginx", max(peers), unit="GB/s", at_least=1.0)
+        mine, *peers = (each * (LARGE_SIZE / 1e9) for each in rates(folder, *((u, GETS % LARGE_KEYS, 4) for u in urls)))
+        yield Row("GET of an 8 MiB payload, wrk", mine, "nginx", max(peers), unit="GB/s", at_least=1.0, number=11)
+        times = race({url: reader(url) for url in urls}, 2 * LARGE_KEYS, group=1)
+        mine, *peers = (Rate(LARGE_SIZE / each / 1e3, each) for each in times.values())
+        yield Row(
+            "GET of an 8 MiB payload, http.client", mine, "nginx", max(peers), unit="GB/s", at_least=1.0, number=11
+        )
 
 
 def reader(url):
     connection, landing = http.client.HTTPConnection(url.removeprefix("http://")), bytearray(LARGE_SIZE)
 
+    numbers = itertools.count()
+
     def side(calls):
-        for number in range(calls):
+        for number in itertools.islice(numbers, calls):
             connection.request("GET", f"/{route(number % LARGE_KEYS)}")
             assert connection.getresponse().readinto(landing) == LARGE_SIZE
             assert landing[-8:] == payload(number % LARGE_KEYS, 8)
@@ -120,14 +139,16 @@ def bundles(folder, url):
 def rates(folder, *sides):
     """Each side's median requests a second. They take turns."""
     return [
-        *map(statistics.median, zip(*([rate(folder, *side) for side in sides] for _ in range(ROUNDS)), strict=True))
+        *map(statistics.median_low, zip(*([rate(folder, *side) for side in sides] for _ in range(ROUNDS)), strict=True))
     ]
 
 
 def rate(folder, url, script, connections):
     (folder / "load.lua").write_text(script + AT_RANDOM)
-    command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "-s", folder / "load.lua", url]
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "--latency", "-s", folder / "load.lua", url]
     report = subprocess.check_output(command, text=True)
     assert "Non-2xx" not in report, report
     assert "Socket errors" not in report, report
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
+    found = re.findall(r"(?:50|99)% +([\d.]+)(us|ms|s)", report)
+    latency = Timing(*(float(amount) * {"us": 1, "ms": 1e3, "s": 1e6}[unit] for amount, unit in found))
+    return Rate(float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1]), latency)

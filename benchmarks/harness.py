@@ -1,4 +1,4 @@
-"""Timing that is fair to both sides, and the servers and registries that the suites share."""
+"""The servers, registries and requests that the suites share."""
 
 import http.client
 import json
@@ -6,7 +6,6 @@ import os
 import resource
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,77 +13,30 @@ import time
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import msgpack
 import numpy as np
 
 import kerndex
+from benchmarks.timing import Row
 from kerndex.formats.variant import Variant
 from kerndex.registry.writer import Item, write_registry
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 KERNDEX = [sys.executable, "-m", "kerndex"]
-LAUNCH = "/v1/kernels/demo.saxpy/1/launch"
 SMALL, LARGE = 256, 1 << 22
+SIZES = ((1000, 4096), (10_000, 4096), (100_000, 4096), (23_000, 187_000))
+"""Kernels, and the bytes of each."""
 
 
 class Missing(Exception):
     """A suite cannot run on this machine."""
 
 
-class Row(NamedTuple):
-    work: str
-    ours: float
-    peer: str = ""
-    theirs: float = 0.0
-    unit: str = "µs"
-    at_most: float | None = None
-    at_least: float | None = None
-
-    @property
-    def holds(self):
-        ratio = self.ours / self.theirs if self.peer else 0
-        return (self.at_most is None or ratio <= self.at_most) and (self.at_least is None or ratio >= self.at_least)
-
-    def __str__(self):
-        text = f"{self.work:<58} {self.ours:>10,.2f} {self.unit:<4}"
-        if self.peer:
-            text += f" {self.peer:<22} {self.theirs:>10,.2f}  ratio {self.ours / self.theirs:.3f}"
-        if self.at_most or self.at_least:
-            target = f"<= {self.at_most}" if self.at_most else f">= {self.at_least}"
-            text += f", target {target}: {'holds' if self.holds else 'MISSED'}"
-        return text
-
-
-def race(sides, calls, rounds=15, after=None):
-    """Each side's median microseconds a call. Sides take turns, so that a drifting machine favours none.
-
-    A side is a function that makes `calls` calls. The first round warms up; `after` runs off the clock.
-    """
-    times = {name: [] for name in sides}
-    for _ in range(rounds + 1):
-        for name, side in sides.items():
-            started = time.perf_counter()
-            side(calls)
-            times[name].append((time.perf_counter() - started) / calls * 1e6)
-            if after:
-                after()
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
-def repeating(call):
-    def side(calls):
-        for _ in range(calls):
-            call()
-
-    return side
-
-
 def saxpy_arrays(n=SMALL):
     """Small whole numbers, so that any count of launches up to a million has an exact result."""
-    return np.random.default_rng(n).integers(1, 4, n).astype(np.float32), np.zeros(n, np.float32)
+    return np.random.default_rng(n).integers(1, 4, n, np.int8).astype(np.float32), np.zeros(n, np.float32)
 
 
 def check(actual, expected):
@@ -160,26 +112,70 @@ def serving(registry, *options, **environment):
 
 
 def launch_body(n=SMALL, kind="msgpack"):
-    x, y = saxpy_arrays(n)
-    if kind == "json":
-        return json.dumps({"backend": "cpu", "args": {"x": x.tolist(), "y": y.tolist(), "a": 2}}).encode()
-    raw = {name: {"dtype": "f32", "shape": [n], "data": each.tobytes()} for name, each in (("x", x), ("y", y))}
-    return msgpack.packb({"backend": "cpu", "args": {**raw, "a": 2}})
+    def spell(array):
+        return array.tolist() if kind == "json" else {"dtype": "f32", "shape": [n], "data": array.tobytes()}
+
+    x, y = map(spell, saxpy_arrays(n))
+    return {"backend": "cpu", "args": {"x": x, "y": y, "a": 2}}
 
 
-def poster(url, body, kind="msgpack"):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
+def poster(url, request, kind="msgpack", kernel="demo.saxpy"):
+    connection, headers = (
+        http.client.HTTPConnection(url.removeprefix("http://")),
+        {"Content-Type": f"application/{kind}"},
+    )
+    body, path = (
+        json.dumps(request).encode() if kind == "json" else msgpack.packb(request),
+        f"/v1/kernels/{kernel}/1/launch",
+    )
 
-    def post():
-        connection.request("POST", LAUNCH, body, {"Content-Type": f"application/{kind}"})
-        return connection.getresponse().read()
+    def post(decoded=False):
+        connection.request("POST", path, body, headers)
+        answer = (response := connection.getresponse()).read()
+        assert response.status == 200, answer
+        return (json.loads if kind == "json" else msgpack.unpackb)(answer) if decoded else answer
 
     return post
 
 
 def launch_request(url, n=SMALL, kind="msgpack"):
     """What makes one saxpy launch over HTTP. Its answer is checked here."""
-    post = poster(url, launch_body(n, kind), kind)
-    y = (json.loads if kind == "json" else msgpack.unpackb)(post())["outputs"]["y"]
+    y = (post := poster(url, launch_body(n, kind), kind))(decoded=True)["outputs"]["y"]
     check(y if kind == "json" else np.frombuffer(y["data"], np.float32), 2 * saxpy_arrays(n)[0])
     return post
+
+
+def get(connection, route):
+    connection.request("GET", route)
+    with connection.getresponse() as response:
+        assert response.status == 200
+        return response.read()
+
+
+def await_ready(url):
+    connection, give_up = http.client.HTTPConnection(url.removeprefix("http://")), time.monotonic() + 60
+    while time.monotonic() < give_up:
+        connection.request("GET", "/readyz")
+        if json.load(connection.getresponse())["status"] == "ready":
+            return
+        time.sleep(0.005)
+    raise TimeoutError(f"{url} did not become ready")
+
+
+def until_ready(path):
+    """Seconds."""
+    started = time.perf_counter()
+    with serving(path) as (url, _):
+        await_ready(url)
+        return time.perf_counter() - started
+
+
+def growth(runs):
+    """Rows from the work, amount and unit that each of `SIZES` yields. Ten times as many may cost about ten times."""
+    earlier = {}
+    for count, size, results in runs:
+        for work, amount, unit in results:
+            earlier[work, count, size] = amount
+            tenth = earlier.get((work, count // 10, size))
+            peer = {"peer": "a tenth as many", "theirs": tenth, "at_most": 12} if tenth else {}
+            yield Row(f"{work}; {count:,} kernels of {size // 1000} KB", amount, unit=unit, **peer)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import kerndex
-from benchmarks.harness import Row, race
+from benchmarks.timing import Row, race
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIDE = 8192 if DEVICE == "cuda" else 4096

@@ -8,7 +8,8 @@ import tvm_ffi
 import tvm_ffi.libinfo
 
 import kerndex
-from benchmarks.harness import ROOT, Row, build_examples, check, race, repeating, saxpy_arrays
+from benchmarks.harness import ROOT, build_examples, check, saxpy_arrays
+from benchmarks.timing import Row, race, repeating
 
 
 def build_for_tvm(folder):
@@ -57,12 +58,15 @@ def small(folder, registry):
         {"checked": checked, "bound": bound, "ctypes": with_ctypes, "tvm": with_tvm, "numpy": with_tvm_on_numpy},
         10_000,
         31,
+        group=100,
     )
     for result in (y, bound_y, ctypes_y, tvm_y, numpy_y):
         check(result, 2 * x * 10_000 * 32)
-    yield Row("local CPU call, all checks", times["checked"], "ctypes, ndpointer", times["ctypes"], at_most=0.4)
-    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, numpy arrays", times["numpy"], at_most=1.0)
-    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, own tensors", times["tvm"], at_most=1.0)
+    yield Row(
+        "local CPU call, all checks", times["checked"], "ctypes, ndpointer", times["ctypes"], at_most=0.4, number=12
+    )
+    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, numpy arrays", times["numpy"], at_most=1.0, number=12)
+    yield Row("local CPU call, bound", times["bound"], "tvm-ffi, own tensors", times["tvm"], at_most=1.0, number=12)
 
 
 def unfamiliar(registry):

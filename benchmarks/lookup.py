@@ -7,9 +7,10 @@ import msgpack
 from xxhash import xxh3_64_intdigest
 
 import kerndex
-from benchmarks.harness import Row, payload, race, target, write_many
+from benchmarks.harness import payload, target, write_many
+from benchmarks.timing import Row, race
 
-KEYS, CALLS, ROUNDS = 200_000, 12_000, 15
+KEYS, CALLS, ROUNDS, GROUP = 200_000, 12_000, 15, 100
 
 
 def run(folder):
@@ -32,8 +33,8 @@ def opening(folder):
 
         return first_finds
 
-    times = race({keys: side(keys) for keys in (1000, 1_000_000)}, 300)
-    return Row("open + first find, 1,000,000 keys", times[1_000_000], "1,000 keys", times[1000], at_most=2.0)
+    times = race({keys: side(keys) for keys in (1000, 1_000_000)}, 300, group=1)
+    return Row("open + first find, 1,000,000 keys", times[1_000_000], "1,000 keys", times[1000], at_most=2.0, number=8)
 
 
 def fill(environment, registry, size):
@@ -51,28 +52,32 @@ def compare(registry, get, size):
     find, chooser = registry.find, random.Random(size)
 
     def ours(calls):
-        for name, version, format in rounds.pop():
+        for name, version, format in mine.pop():
             find(name, version, format).payload  # noqa: B018
 
     def theirs(calls):
-        for name, version, format in rounds.pop():
+        for name, version, format in others.pop():
             get(f"{name}/{version}/{format}".encode())
 
     def theirs_hashed(calls):
-        for name, version, format in rounds.pop():
+        for name, version, format in others.pop():
             xxh3_64_intdigest(get(f"{name}/{version}/{format}".encode()))
 
     # kerndex checks a payload when it is first used. Here, each side meets each key for the first time.
     keys = [(target(number), 1, "cuda_ptx") for number in chooser.sample(range(KEYS), KEYS)]
-    rounds = [keys[turn * CALLS :][:CALLS] for turn in range(ROUNDS + 1) for _ in range(2)]
-    first = race({"ours": ours, "theirs": theirs_hashed}, CALLS, ROUNDS)
+    groups = [keys[start : start + GROUP] for start in range(0, CALLS * (ROUNDS + 1), GROUP)]
+    mine, others = [*groups], [*groups]
+    first = race({"ours": ours, "theirs": theirs_hashed}, CALLS, ROUNDS, group=GROUP)
 
     for number in range(KEYS):
         name = target(number)
         assert bytes(find(name, 1, "cuda_ptx").payload) == get(f"{name}/1/cuda_ptx".encode()) == payload(number, size)
 
     # Every round has keys of its own, so that neither side finds its data in the processor's cache.
-    rounds = [[(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(CALLS)] for _ in range(4 * ROUNDS + 2)]
-    later = race({"ours": ours, "theirs": theirs}, CALLS, 2 * ROUNDS)
-    yield Row(f"find + payload of {size} B", later["ours"], "LMDB", later["theirs"], at_most=1.0)
+    mine = others = [
+        [(target(chooser.randrange(KEYS)), 1, "cuda_ptx") for _ in range(GROUP)]
+        for _ in range((4 * ROUNDS + 2) * CALLS // GROUP)
+    ]
+    later = race({"ours": ours, "theirs": theirs}, CALLS, 2 * ROUNDS, group=GROUP)
+    yield Row(f"find + payload of {size} B", later["ours"], "LMDB", later["theirs"], at_most=1.0, number=7)
     yield Row(f"find + payload of {size} B, first use", first["ours"], "LMDB + xxh3", first["theirs"])

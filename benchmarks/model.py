@@ -9,7 +9,8 @@ import torch
 import transformers
 
 import kerndex
-from benchmarks.harness import EXAMPLES, Row, race, serving
+from benchmarks.harness import EXAMPLES, serving
+from benchmarks.timing import Row, race
 
 sys.path.append(str(EXAMPLES))
 import smollm

@@ -8,7 +8,8 @@ from hawk.diff import vjp
 from hawk.math import dot
 
 import kerndex
-from benchmarks.harness import LARGE, SMALL, Row, check, race, repeating, timed
+from benchmarks.harness import LARGE, SMALL, check, timed
+from benchmarks.timing import Row, race, repeating
 from kerndex.launch import machine
 
 

@@ -10,7 +10,8 @@ import time
 import numpy as np
 
 import kerndex
-from benchmarks.harness import ROOT, Row, check, serving
+from benchmarks.harness import ROOT, check, serving
+from benchmarks.timing import Row
 from kerndex.launch.machine import may_have_gpu
 
 FOR_EVER = 2**63

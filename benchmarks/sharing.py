@@ -8,20 +8,23 @@ import statistics
 import time
 
 import kerndex
-from benchmarks.harness import Row, nginx, payload, race, repeating, serving, target, timed, write_many
+from benchmarks.harness import SIZES, get, growth, nginx, payload, serving, target, timed, write_many
+from benchmarks.timing import race, repeating
 
 PUBLISHER = {"KERNDEX_PUBLISH_TOKEN": "benchmark"}
 
 
 def run(folder):
     kerndex.keygen(folder / "key")
-    for keys, size in ((1000, 4096), (100_000, 4096), (23_000, 187_000)):
-        (place := folder / "place").mkdir()
-        path = write_many(place / "many.kdx", keys, size)
-        label = f"{keys:,} kernels, {path.stat().st_size / 1e6:,.0f} MB"
-        for work, seconds in (*filed(path, folder / "key.key"), *served(path, keys), *all_pushed(path, keys, size)):
-            yield Row(f"{work}; {label}", seconds * 1e3, unit="ms")
-        shutil.rmtree(place)
+    yield from growth((keys, size, measured(folder, keys, size)) for keys, size in SIZES)
+
+
+def measured(folder, keys, size):
+    (place := folder / "place").mkdir()
+    path = write_many(place / "many.kdx", keys, size)
+    for work, seconds in (*filed(path, folder / "key.key"), *served(path, keys), *all_pushed(path, keys, size)):
+        yield work, seconds * 1e3, "ms"
+    shutil.rmtree(place)
 
 
 def served(path, keys):
@@ -59,13 +62,6 @@ def pulled(url, original):
     assert not kerndex.diff(original, copy)
     copy.unlink()
     return seconds
-
-
-def get(connection, route):
-    connection.request("GET", route)
-    with connection.getresponse() as response:
-        assert response.status == 200
-        return response.read()
 
 
 def searched(connection, keys):

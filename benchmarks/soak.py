@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import kerndex
-from benchmarks.harness import Row, serving
+from benchmarks.harness import serving
 from benchmarks.recovery import Http, build_faults
+from benchmarks.timing import Row
 
 CLIENTS, LAUNCHES = 32, int(os.environ.get("SOAK_LAUNCHES", 1_000_000))
 HTTP_CLIENTS = 8

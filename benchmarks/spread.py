@@ -1,28 +1,16 @@
 """More than one of everything: workers under `map`, HTTP processes, and the nodes of a Ray cluster."""
 
-import http.client
 import importlib.util
 import json
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 import kerndex
-from benchmarks.harness import (
-    EXAMPLES,
-    ROOT,
-    Missing,
-    Row,
-    check,
-    launch_request,
-    race,
-    repeating,
-    saxpy_arrays,
-    serving,
-)
+from benchmarks.harness import EXAMPLES, ROOT, Missing, await_ready, check, launch_request, saxpy_arrays, serving
+from benchmarks.timing import Row, race, repeating
 
 sys.path.append(str(ROOT / "tests"))
 from clusters import ADDRESS, can_seal, cluster, run_sealed
@@ -84,16 +72,6 @@ def on_ray(path, add_node):
         yield Row("remote launch on Ray, relayed", times["relayed"], "one machine", times["local"])
         times = race({way: repeating(launch_request(urls[way])) for way in ("local", "relayed")}, 500)
         yield Row("HTTP launch on Ray", times["relayed"], "one machine", times["local"])
-
-
-def await_ready(url):
-    for _ in range(600):
-        connection = http.client.HTTPConnection(url.removeprefix("http://"))
-        connection.request("GET", "/readyz")
-        if connection.getresponse().status == 200:
-            return
-        time.sleep(0.1)
-    raise TimeoutError(f"{url} did not become ready")
 
 
 if __name__ == "__main__":

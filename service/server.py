@@ -13,11 +13,11 @@ from kerndex.formats.errors import ArgumentMismatch, Unauthorized, Unavailable
 from kerndex.registry.remote.routes import is_loopback
 from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
-from kerndex.service.keeper import Keeper
 from kerndex.service.logs import log
+from kerndex.service.office.keeper import Keeper
 from kerndex.service.posts import Site
 from kerndex.service.settings import Limits, Settings, tokens
-from kerndex.service.supervisor import Supervisor, machine_backends
+from kerndex.service.supervision.supervisor import Supervisor, machine_backends
 from kerndex.service.tally import Tally
 
 _PER_WORKER = 8
@@ -73,12 +73,12 @@ def _site(holdings: Holdings, settings: Settings) -> Site:
 def _run(listeners: list[socket.socket], keeper: Keeper, site: Site, limits: Limits) -> None:
     """These imports are most of the start-up, so they come now, while the first workers start too."""
     if len(listeners) > 1:
-        from kerndex.service.branches import lead
+        from kerndex.service.office.branches import lead
 
         lead(listeners, keeper, site, limits)
         return
-    from kerndex.service import lifetime
-    from kerndex.service.office import HeadOffice
+    from kerndex.service.office.head import HeadOffice
+    from kerndex.service.web import lifetime
 
     tally, budget = Tally(), Budget(limits.buffered)
     lifetime.run(listeners[0], keeper.holdings, HeadOffice(keeper, site, limits, tally, budget), limits, tally, budget)

@@ -175,7 +175,7 @@ def test_a_worker_that_dies_in_the_middle_of_a_reply_is_a_crash(server, monkeypa
 
 
 def test_a_server_that_goes_silent_is_unreachable_in_bounded_time(registry_path, monkeypatch):
-    monkeypatch.setattr("kerndex.service.link._GRACE", 0.5)
+    monkeypatch.setattr("kerndex.service.client.link._GRACE", 0.5)
     with serving(registry_path) as server, kerndex.connect(server.url, backend="cpu", deadline=0.5) as remote:
         spin = remote.kernel("test.spin")
         server.process.send_signal(signal.SIGSTOP)

@@ -101,7 +101,7 @@ def http_processes(server):
     pid = server.process.pid
     children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
     return {
-        each for each in children if is_alive(each) and b"service.branch" in Path(f"/proc/{each}/cmdline").read_bytes()
+        each for each in children if is_alive(each) and b"office.branch" in Path(f"/proc/{each}/cmdline").read_bytes()
     }
 
 

@@ -13,8 +13,8 @@ from fastapi.responses import HTMLResponse
 from kerndex.formats.signing import signers
 from kerndex.service.catalogue.snippets import snippets
 from kerndex.service.holdings import Holdings
-from kerndex.service.office import Office
-from kerndex.service.requests import respond
+from kerndex.service.office.head import Office
+from kerndex.service.web.requests import respond
 
 
 def add_catalogue_routes(app: FastAPI, holdings: Holdings, office: Office) -> None:

@@ -14,12 +14,12 @@ from kerndex.formats.keys import split_backend
 from kerndex.service import wire
 from kerndex.service.cluster.door import TICKET_SECONDS, Arrival, Door
 from kerndex.service.cluster.supply import ServerSupply
-from kerndex.service.crew import Crew
 from kerndex.service.logs import forwarding
 from kerndex.service.peer import Peer
 from kerndex.service.responses import turn_away
 from kerndex.service.settings import Limits, Settings
-from kerndex.service.supervisor import Supervisor
+from kerndex.service.supervision.crew import Crew
+from kerndex.service.supervision.supervisor import Supervisor
 
 
 class KerndexActor:

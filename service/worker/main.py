@@ -1,4 +1,4 @@
-"""A worker process: the only place where a server's kernels run.
+"""Starts a worker, and serves its supervisor until that hands it a connection.
 
 It learns of kernels from its supervisor alone, over the control socket, and needs no file or network.
 """
@@ -26,11 +26,11 @@ from kerndex.launch.machine import end_with_parent
 from kerndex.launch.runtime import opener
 from kerndex.registry.source import Source
 from kerndex.service import status, wire
-from kerndex.service.attendant import Attendant
 from kerndex.service.channel import Channel
-from kerndex.service.confinement import confining, settle_environment
-from kerndex.service.errand import answer_launch
-from kerndex.service.workbench import Workbench
+from kerndex.service.worker.attendant import Attendant
+from kerndex.service.worker.confinement import confining, settle_environment
+from kerndex.service.worker.errand import answer_launch
+from kerndex.service.worker.workbench import Workbench
 
 _NICENESS = 5
 """So that busy kernels starve neither the server nor the workers that are starting."""

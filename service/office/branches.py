@@ -18,16 +18,16 @@ from kerndex.formats.errors import Error
 from kerndex.registry.files import Draft
 from kerndex.registry.layers import Layers
 from kerndex.registry.snapshot import Snapshot
-from kerndex.service.board import Board
 from kerndex.service.budget import Budget
-from kerndex.service.keeper import Keeper, storing
 from kerndex.service.logs import current_level, log
 from kerndex.service.metrics import Ledger
-from kerndex.service.office import HeadOffice
+from kerndex.service.office.board import Board
+from kerndex.service.office.head import HeadOffice
+from kerndex.service.office.keeper import Keeper, storing
 from kerndex.service.peer import Peer
 from kerndex.service.posts import Site
-from kerndex.service.process import explain_exit
 from kerndex.service.settings import Limits
+from kerndex.service.supervision.process import explain_exit
 from kerndex.service.tally import Row, Tally, rows
 
 _PREPARING_SECONDS = 60.0
@@ -120,7 +120,14 @@ class _Branches:
             "processes": len(self._listeners),
             "level": current_level(),
         }
-        command = [sys.executable, "-P", "-m", "kerndex.service.branch", json.dumps(terms), *map(str, descriptors)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "kerndex.service.office.branch",
+            json.dumps(terms),
+            *map(str, descriptors),
+        ]
         return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
 
     def _take_client(self, door: socket.socket) -> None:

@@ -17,12 +17,13 @@ from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
 from kerndex.formats.keys import split_backend
 from kerndex.launch.machine import signal_name
-from kerndex.service import confinement, status, wire
+from kerndex.service import status, wire
 from kerndex.service.framing import Frames
 from kerndex.service.logs import note_damage
-from kerndex.service.output import Output
-from kerndex.service.polling import Vigil
 from kerndex.service.settings import Settings
+from kerndex.service.supervision.output import Output
+from kerndex.service.supervision.polling import Vigil
+from kerndex.service.worker import confinement
 
 _START_SECONDS = 120.0
 _HANDLING_SECONDS = 30.0
@@ -72,7 +73,7 @@ class WorkerProcess:
             theirs.callback(os.close, printing)
             self.page = status.Page(page)
             descriptors = (control.fileno(), door.fileno(), page)
-            module = [sys.executable, "-P", "-u", "-m", "kerndex.service.worker"]
+            module = [sys.executable, "-P", "-u", "-m", "kerndex.service.worker.main"]
             self._process = subprocess.Popen(
                 [*module, backend, json.dumps(terms), *map(str, descriptors)],
                 pass_fds=descriptors,

@@ -7,16 +7,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kerndex.formats.compression import MAX_WINDOW, Expansion
 from kerndex.formats.errors import Error
-from kerndex.service import downloads, launching, requests
 from kerndex.service.budget import Budget
-from kerndex.service.downloads import Downloads
-from kerndex.service.guard import Guard
 from kerndex.service.holdings import Holdings
-from kerndex.service.launching import Launches
-from kerndex.service.office import Office
+from kerndex.service.office.head import Office
 from kerndex.service.responses import PIECE, Answer, problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import downloads, launching, requests
+from kerndex.service.web.downloads import Downloads
+from kerndex.service.web.guard import Guard
+from kerndex.service.web.launching import Launches
 
 
 class Front:

@@ -11,14 +11,15 @@ from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
 from kerndex.registry.files import Draft
 from kerndex.registry.remote.pushing import REGISTRY
-from kerndex.service import models, requests, wire
+from kerndex.service import wire
 from kerndex.service.holdings import Holdings
-from kerndex.service.keeper import storing
 from kerndex.service.logs import log
-from kerndex.service.office import Office
-from kerndex.service.requests import PlanRequest, respond
+from kerndex.service.office.head import Office
+from kerndex.service.office.keeper import storing
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import models, requests
+from kerndex.service.web.requests import PlanRequest, respond
 
 _KINDS = (REGISTRY, "application/octet-stream")
 _WRITE_FROM = 1 << 20

@@ -3,9 +3,10 @@
 from time import perf_counter
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
-from kerndex.service import bodies, status, values, wire
+from kerndex.service import bodies, status, wire
 from kerndex.service.channel import Channel
-from kerndex.service.workbench import Workbench
+from kerndex.service.worker import values
+from kerndex.service.worker.workbench import Workbench
 
 
 def answer_launch(

@@ -11,9 +11,9 @@ import httptools
 
 from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
 from kerndex.service import wire
-from kerndex.service.guard import Guard
-from kerndex.service.office import Office
+from kerndex.service.office.head import Office
 from kerndex.service.responses import turn_away
+from kerndex.service.web.guard import Guard
 
 _MAX_WORD = 100
 

@@ -8,14 +8,15 @@ from functools import lru_cache
 from starlette.requests import ClientDisconnect
 
 from kerndex.formats.errors import Error
-from kerndex.service import bodies, requests, wire
-from kerndex.service.connection import Connection
+from kerndex.service import bodies, wire
 from kerndex.service.holdings import Holdings
-from kerndex.service.office import Office
-from kerndex.service.requests import LaunchRequest
+from kerndex.service.office.head import Office
 from kerndex.service.responses import Answer, problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import requests
+from kerndex.service.web.connection import Connection
+from kerndex.service.web.requests import LaunchRequest
 
 PATH = re.compile(r"/v1/kernels/([^/]+)/([^/]+)/launch")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kerndex.formats.errors import Overloaded, Unavailable
 from kerndex.launch import plugins
-from kerndex.service import landlock, seccomp
+from kerndex.service.worker import landlock, seccomp
 
 _VARIABLES = """
     HOME TZ LANG LC_ALL LC_CTYPE LD_LIBRARY_PATH

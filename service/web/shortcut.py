@@ -4,13 +4,14 @@ import asyncio
 from typing import Any
 
 from kerndex.formats.errors import Error
-from kerndex.service import launching, wire
+from kerndex.service import wire
 from kerndex.service.budget import SMALL
-from kerndex.service.connection import Connection
-from kerndex.service.front import Front
 from kerndex.service.responses import problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import launching
+from kerndex.service.web.connection import Connection
+from kerndex.service.web.front import Front
 
 _UNUSUAL = (b"transfer-encoding", b"upgrade", b"expect")
 

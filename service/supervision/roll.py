@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from kerndex.service import status
-from kerndex.service.process import Ending, WorkerProcess
+from kerndex.service.supervision.process import Ending, WorkerProcess
 from kerndex.service.tally import Row, rows
 
 FAULTS = ("crash", "deadline", "memory")

@@ -9,16 +9,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
-from kerndex.service import models, requests, responses, wire
+from kerndex.service import responses, wire
 from kerndex.service.catalogue.routes import add_catalogue_routes
 from kerndex.service.holdings import Holdings
-from kerndex.service.lookups import add_lookup_routes
 from kerndex.service.metrics import CONTENT_TYPE
-from kerndex.service.office import Office
-from kerndex.service.publishing import add_publishing_routes
-from kerndex.service.requests import LaunchRequest
+from kerndex.service.office.head import Office
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import models, requests
+from kerndex.service.web.lookups import add_lookup_routes
+from kerndex.service.web.publishing import add_publishing_routes
+from kerndex.service.web.requests import LaunchRequest
 
 
 def create_app(holdings: Holdings, office: Office, limits: Limits, tally: Tally) -> FastAPI:

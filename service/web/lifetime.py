@@ -7,17 +7,17 @@ from typing import Any, cast
 
 import uvicorn
 
-from kerndex.service.app import create_app
 from kerndex.service.budget import Budget
-from kerndex.service.connection import keep_pace
-from kerndex.service.front import Front
-from kerndex.service.guard import Guard
 from kerndex.service.holdings import Holdings
-from kerndex.service.office import Office
+from kerndex.service.office.head import Office
 from kerndex.service.settings import Limits
-from kerndex.service.shortcut import Shortcut
 from kerndex.service.tally import Tally
-from kerndex.service.upgrade import Upgrade
+from kerndex.service.web.app import create_app
+from kerndex.service.web.connection import keep_pace
+from kerndex.service.web.front import Front
+from kerndex.service.web.guard import Guard
+from kerndex.service.web.shortcut import Shortcut
+from kerndex.service.web.upgrade import Upgrade
 
 _LAST_WORDS = 1.0
 """Seconds for the launches that a drain cuts short to be told so."""

@@ -25,7 +25,7 @@ from kerndex.registry.remote.served import ServedSource
 from kerndex.registry.source import untrusted
 from kerndex.registry.vetting import Trust, Trusting, trusted_keys
 from kerndex.service import wire
-from kerndex.service.link import Link
+from kerndex.service.client.link import Link
 
 _connections = itertools.count(1)
 
@@ -87,7 +87,7 @@ class Remote(Session):
                 link.batching = False
 
     def _map(self, kernel: Kernel, calls: Iterator[Arguments], workers: int | None) -> Iterator[Any]:
-        from kerndex.service.mapping import Spread
+        from kerndex.service.client.mapping import Spread
 
         if workers is None:
             listed = json.loads(self._endpoint.ask(Request(self._endpoint.at("/v1/workers"), {})).body)

@@ -11,12 +11,12 @@ from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded, Unavailable
 from kerndex.service import status, wire
-from kerndex.service.handover import hand_over
 from kerndex.service.logs import log
 from kerndex.service.posts import Post
-from kerndex.service.process import NotTaken, Supply, WorkerProcess
-from kerndex.service.roll import FAULTS, Roll
 from kerndex.service.settings import Settings
+from kerndex.service.supervision.handover import hand_over
+from kerndex.service.supervision.process import NotTaken, Supply, WorkerProcess
+from kerndex.service.supervision.roll import FAULTS, Roll
 
 _FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
 _KILLS_IN_A_ROW = 10

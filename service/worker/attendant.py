@@ -26,7 +26,7 @@ from kerndex.launch.buffer import Buffer
 from kerndex.service import area, status, wire
 from kerndex.service.channel import BadFrame, Channel
 from kerndex.service.status import DRAINING, LAUNCHED, REPLYING, RESTING, TRANSFER_SECONDS
-from kerndex.service.workbench import Workbench
+from kerndex.service.worker.workbench import Workbench
 
 _ONE_WRITE = 4096
 """A reply this short leaves whole or not at all."""

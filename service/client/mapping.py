@@ -16,7 +16,7 @@ from kerndex.launch.session import Arguments, outcome_of, split_arguments
 from kerndex.service import wire
 
 if TYPE_CHECKING:
-    from kerndex.service.client import Remote
+    from kerndex.service.client.remote import Remote
 
 _AHEAD = 4
 """Calls that are taken for each worker before the oldest one's result has been given."""

@@ -11,10 +11,10 @@ from kerndex.formats.errors import LimitExceeded, Overloaded
 from kerndex.launch.machine import may_have_gpu
 from kerndex.launch.plugins import check_known
 from kerndex.service import status, wire
-from kerndex.service.crew import Crew
-from kerndex.service.process import Supply, WorkerProcess
-from kerndex.service.roll import Roll
 from kerndex.service.settings import Settings
+from kerndex.service.supervision.crew import Crew
+from kerndex.service.supervision.process import Supply, WorkerProcess
+from kerndex.service.supervision.roll import Roll
 from kerndex.service.tally import Row
 
 _ROUND = 0.05

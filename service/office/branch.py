@@ -16,14 +16,14 @@ from kerndex.launch.machine import end_with_parent
 from kerndex.registry.files import Draft
 from kerndex.registry.layers import Layers
 from kerndex.registry.reader import Reader
-from kerndex.service import lifetime
-from kerndex.service.board import Board
 from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import logging_to_stderr
+from kerndex.service.office.board import Board
 from kerndex.service.peer import Peer
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
+from kerndex.service.web import lifetime
 
 
 class _Following(Holdings):

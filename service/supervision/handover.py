@@ -7,8 +7,8 @@ import socket
 
 from kerndex.formats.errors import Error, Unreachable
 from kerndex.service import status, wire
-from kerndex.service.process import WorkerProcess
 from kerndex.service.responses import Answer, say
+from kerndex.service.supervision.process import WorkerProcess
 
 _FAREWELL_SECONDS, _QUIET_SECONDS = 10.0, 1.0
 

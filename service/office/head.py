@@ -11,9 +11,9 @@ from kerndex.formats.errors import Error, Overloaded
 from kerndex.registry.files import Draft
 from kerndex.service import metrics
 from kerndex.service.budget import Budget
-from kerndex.service.dispatcher import Dispatcher
-from kerndex.service.keeper import Keeper
 from kerndex.service.logs import log
+from kerndex.service.office.dispatcher import Dispatcher
+from kerndex.service.office.keeper import Keeper
 from kerndex.service.posts import Site
 from kerndex.service.responses import turn_away
 from kerndex.service.settings import Limits

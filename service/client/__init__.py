@@ -1,0 +1,1 @@
+"""`kerndex.connect`: the session, its connection, and `map`."""

@@ -1,0 +1,1 @@
+"""What a server has only once, and how its HTTP processes reach that."""

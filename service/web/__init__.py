@@ -1,0 +1,1 @@
+"""What answers HTTP, from the socket up to the routes."""

@@ -1,0 +1,1 @@
+"""A worker process, the only place where a server's kernels run."""
