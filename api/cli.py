@@ -15,7 +15,8 @@ import kerndex
 from kerndex import cli_building, cli_conform, cli_sharing, display
 from kerndex.cli_options import AsJson, Lock, Name, Source, Trusted
 from kerndex.formats.architectures import CUDA_FORMATS, LAUNCHED_FORMATS
-from kerndex.opening import is_static, is_url, spare_source
+from kerndex.opening import is_static, spare_source
+from kerndex.registry.files import is_url
 
 app = typer.Typer(
     help="Keep prebuilt compute kernels in one indexed file, serve them, and launch them by name.",

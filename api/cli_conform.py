@@ -11,7 +11,7 @@ import typer
 import kerndex
 from kerndex import display
 from kerndex.cli_options import AsJson, Names, Prefixes, Source, Trusted
-from kerndex.formats.sizes import parse_size
+from kerndex.formats.sizes import CONFORM_SIZE, parse_size
 from kerndex.opening import spare_source
 from kerndex.registry.files import replacing
 
@@ -27,7 +27,7 @@ def conform(
     kernels: Names = None,
     backend: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or one that is installed.")] = None,
     prefixes: Prefixes = None,
-    size: Annotated[str, typer.Option(help="The most that a launch's buffers take.")] = "256MiB",
+    size: Annotated[str, typer.Option(help="The most that a launch's buffers take.")] = f"{CONFORM_SIZE >> 20}MiB",
     seed: Annotated[int, typer.Option(help="Another gives other data and sizes.")] = 0,
     deadline: Annotated[float, typer.Option(help="Seconds for a launch.")] = 10,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel could not be checked.")] = False,

@@ -11,6 +11,7 @@ from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.devices import Device
 from kerndex.formats.errors import ArgumentMismatch, Conflict, NotFound, Unavailable
 from kerndex.formats.keys import Name, split_backend
+from kerndex.formats.sizes import CONFORM_SIZE
 from kerndex.launch import machine
 from kerndex.launch.conformance.cases import Case
 from kerndex.launch.conformance.gate import Examination, Result
@@ -19,13 +20,13 @@ from kerndex.launch.conformance.subjects import Subject, subject_of, unsized, wi
 from kerndex.launch.conformance.worker import Worker
 from kerndex.launch.plugins import BUILT_IN
 from kerndex.opening import open_source, vetted
-from kerndex.registry.files import open_input
+from kerndex.registry.files import File, open_input
 from kerndex.registry.selection import Selection
+from kerndex.registry.source import Source
 from kerndex.registry.vetting import Trust
-from kerndex.sharing import File, Words, listed
+from kerndex.sharing import Words, listed
 
 VERSION = 1
-DEFAULT_SIZE = 256 << 20
 
 
 def conform(
@@ -34,7 +35,7 @@ def conform(
     *,
     kernels: Words = (),
     prefix: Words = (),
-    size: int = DEFAULT_SIZE,
+    size: int = CONFORM_SIZE,
     seed: int = 0,
     deadline: float = 10.0,
     strict: bool = False,
@@ -51,7 +52,7 @@ def conform(
         raise ArgumentMismatch("size and deadline must be above 0, and the deadline a day at most")
     device = _device(backend)
     asked = {"kernels": [*listed(kernels)], "prefix": [*listed(prefix)]}
-    subjects = _subjects(source, asked, device, token, trust)
+    subjects = _subjects(vetted(open_source(source, token), trust, None), asked, device)
     judges = _judged(each.kernel for each in subjects)
     results = []
     with closing(Worker(deadline)) as worker:
@@ -97,9 +98,9 @@ def check_certificate(
         raise Conflict("the certificate is of a run that did not pass")
     if named != (here := _describe(device := _device(backend))):
         raise Conflict(f"the certificate is void: it is for {json.dumps(named)}, and this is {json.dumps(here)}")
-    open_source(source, token)  # That the source is missing says nothing of the certificate.
+    opened = vetted(open_source(source, token), trust, None)  # Its absence says nothing of the certificate.
     try:
-        subjects = _subjects(source, asked, device, token, trust)
+        subjects = _subjects(opened, asked, device)
     except NotFound as error:
         raise Conflict(f"the certificate is void: {error}") from None
     now = {
@@ -129,10 +130,8 @@ def _examine(
         yield from Slopes(subject, backend, worker, size, seed).results(results) if variant.derivative else results
 
 
-def _subjects(
-    source: File, asked: Mapping[str, list[str]], device: Device, token: str | None, trust: Trust
-) -> list[Subject]:
-    opened, cpu = vetted(open_source(source, token), trust, None), machine.cpu()
+def _subjects(opened: Source, asked: Mapping[str, list[str]], device: Device) -> list[Subject]:
+    cpu = machine.cpu()
     (selection := Selection(opened, asked["kernels"], asked["prefix"], ())).count()
     judged = _judged(kernels := [*selection.kernels()])
 

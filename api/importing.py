@@ -12,7 +12,8 @@ from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.keys import parse_format
 from kerndex.launch import machine
 from kerndex.registry.eagle.kernels import Importer
-from kerndex.sharing import File, Words, listed
+from kerndex.registry.files import File
+from kerndex.sharing import Words, listed
 
 
 def from_eagle(

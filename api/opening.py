@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kerndex.formats.errors import ArgumentMismatch, Unavailable
 from kerndex.formats.keys import Version
+from kerndex.registry.files import File, is_url
 from kerndex.registry.reader import Reader
 from kerndex.registry.source import Source
 
@@ -70,10 +71,6 @@ class Registry:
         """Nothing to close: the file is unmapped when the last artifact, view and kernel from it is gone."""
 
 
-def is_url(source: object) -> bool:
-    return isinstance(source, str) and ("://" in source or source.startswith(("http:/", "https:/")))
-
-
 def is_static(url: str) -> bool:
     from kerndex.registry.remote.routes import Address
 
@@ -81,11 +78,11 @@ def is_static(url: str) -> bool:
 
 
 def open(
-    source: str | os.PathLike[str],
+    source: File,
     *,
     token: str | None = None,
     trust: "Trust" = None,
-    lock: str | os.PathLike[str] | None = None,
+    lock: File | None = None,
 ) -> Registry:
     """Open a .kdx file, here or on a static host, or the registry of the server at a URL.
 
@@ -110,7 +107,7 @@ def connect(
     return Remote(url, backend, token, deadline, trust, shared_memory)
 
 
-def open_source(source: str | os.PathLike[str], token: str | None) -> Source:
+def open_source(source: File, token: str | None) -> Source:
     if is_url(source):
         from kerndex.registry.remote.caching import CachingSource
 
@@ -122,7 +119,7 @@ def open_source(source: str | os.PathLike[str], token: str | None) -> Source:
     return open_with_segments(Path(source))
 
 
-def vetted(source: Source, trust: "Trust", lock: str | os.PathLike[str] | None) -> Source:
+def vetted(source: Source, trust: "Trust", lock: File | None) -> Source:
     if trust is not None or "KERNDEX_TRUST" in os.environ:
         from kerndex.registry.vetting import Trusting, trusted_keys
 
@@ -134,6 +131,6 @@ def vetted(source: Source, trust: "Trust", lock: str | os.PathLike[str] | None) 
     return source
 
 
-def spare_source(source: str | os.PathLike[str], output: str | os.PathLike[str], what: str = "the registry") -> None:
+def spare_source(source: File, output: File, what: str = "the registry") -> None:
     if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
         raise ArgumentMismatch(f"the output, {os.fspath(output)}, is {what} itself")

@@ -10,11 +10,11 @@ import numpy as np
 from kerndex.formats.arguments import parse_literal
 from kerndex.formats.contract import Contract
 from kerndex.formats.errors import ArgumentMismatch, about
+from kerndex.formats.media import JSON, MSGPACK
 from kerndex.launch import arrays
 from kerndex.launch.binder import Kernel
 from kerndex.registry.files import open_input, replacing
 from kerndex.service import bodies
-from kerndex.service.wire import JSON, MSGPACK
 from kerndex.service.worker import values
 
 

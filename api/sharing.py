@@ -9,9 +9,9 @@ from kerndex.formats import signing
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.changes import Change, compare_all
 from kerndex.formats.errors import ArgumentMismatch
-from kerndex.opening import is_url, open_source, spare_source, vetted
+from kerndex.opening import open_source, spare_source, vetted
 from kerndex.registry.copying import copies, fetched_copies
-from kerndex.registry.files import chunks
+from kerndex.registry.files import File, chunks, is_url
 from kerndex.registry.layout import MAGIC
 from kerndex.registry.locking import write_lock
 from kerndex.registry.progress import Progress
@@ -20,7 +20,6 @@ from kerndex.registry.selection import Selection
 from kerndex.registry.vetting import Trust
 from kerndex.registry.writer import write_registry
 
-File: TypeAlias = str | os.PathLike[str]
 Words: TypeAlias = str | Iterable[str]
 
 

@@ -1,11 +1,10 @@
 """`kerndex init`: writes a manifest, or a whole small project, and never over a file that is there."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from kerndex.formats.errors import Conflict
 from kerndex.registry import starter, toolchain
+from kerndex.registry.files import check_absent
 
 
 def project(manifest: Path) -> dict[Path, str]:
@@ -14,8 +13,7 @@ def project(manifest: Path) -> dict[Path, str]:
 
 
 def write_new(files: Mapping[Path, str]) -> None:
-    if taken := [str(path) for path in files if os.path.lexists(path)]:
-        raise Conflict(f"{', '.join(taken)} would be overwritten, so nothing was written; name another place with -o")
+    check_absent(files, "name another place with -o")
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

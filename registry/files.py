@@ -4,13 +4,19 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TypeAlias
 
-from kerndex.formats.errors import NotFound
+from kerndex.formats.errors import Conflict, NotFound
+
+File: TypeAlias = str | os.PathLike[str]
 
 _CHUNK = 1 << 20
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and ("://" in source or source.startswith(("http:/", "https:/")))
 
 
 def cache_folder(part: str) -> Path:
@@ -19,7 +25,7 @@ def cache_folder(part: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kerndex", part)
 
 
-def open_input(path: str | os.PathLike[str]) -> BinaryIO:
+def open_input(path: File) -> BinaryIO:
     try:
         return open(path, "rb")
     except OSError as error:
@@ -30,6 +36,11 @@ def chunks(path: Path) -> Iterator[bytes]:
     with open_input(path) as file:
         while chunk := file.read(_CHUNK):
             yield chunk
+
+
+def check_absent(paths: Iterable[Path], remedy: str) -> None:
+    if taken := [str(path) for path in paths if os.path.lexists(path)]:
+        raise Conflict(f"{', '.join(taken)} would be overwritten, so nothing was written; {remedy}")
 
 
 def descriptor_path(file: BinaryIO) -> str:
@@ -84,7 +95,7 @@ class Draft:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: File) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, synced, only if the block ends without an error."""
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as file:  # Such as /dev/null, which a rename would destroy.

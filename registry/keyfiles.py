@@ -4,17 +4,14 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeAlias
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
-from kerndex.formats.errors import ArgumentMismatch, Conflict
-from kerndex.registry.files import Draft, open_input
-
-File: TypeAlias = str | os.PathLike[str]
+from kerndex.formats.errors import ArgumentMismatch
+from kerndex.registry.files import Draft, File, check_absent, open_input
 
 _MAX_FILE = 1 << 20
 _PEM = re.compile(rb"-----BEGIN [A-Z ]{1,40}-----[^-]*-----END [A-Z ]{1,40}-----")
@@ -24,8 +21,7 @@ def keygen(name: File = "kerndex") -> tuple[Path, Path]:
     """Write a new pair to NAME.key, which only its owner can read, and NAME.pub. Returns the two paths."""
     stem = re.sub(r"\.(key|pub)$", "", os.fspath(name))
     private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
-    if taken := [str(path) for path in (private, public) if os.path.lexists(path)]:
-        raise Conflict(f"{', '.join(taken)} would be overwritten, so nothing was written; choose another name")
+    check_absent([private, public], "choose another name")
     key = Ed25519PrivateKey.generate()
     with Draft(private.parent, 0o600) as secret, Draft(public.parent) as shown:
         secret.file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))

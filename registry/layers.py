@@ -13,9 +13,9 @@ from kerndex.formats.changes import is_same_build, terms
 from kerndex.formats.keys import Key, Version, split_name
 from kerndex.formats.signing import MAX_SIGNATURES, signatures
 from kerndex.registry.reader import Reader
-from kerndex.registry.source import Source, matching, start_of
+from kerndex.registry.source import Source, matching, start_of, verified
 
-File = tuple[str, int, int]
+Listed = tuple[str, int, int]
 """A segment's name, inode and time."""
 Segment = Callable[[], Reader]
 """Opens it, or finds it open: a server may have more segments than it can keep descriptors for."""
@@ -27,9 +27,9 @@ class Pushed(NamedTuple):
     segments: dict[str, dict[int, tuple[Segment, ...]]]
     """By target and version, the oldest first."""
     keys: list[Key]
-    files: list[File]
+    files: list[Listed]
 
-    def extended(self, more: Mapping[File, Segment]) -> "Pushed":
+    def extended(self, more: Mapping[Listed, Segment]) -> "Pushed":
         segments, keys = dict(self.segments), dict.fromkeys(self.keys)
         for segment in more.values():
             keys |= (listed := dict.fromkeys(segment().keys()))
@@ -84,7 +84,9 @@ class Layers(Source):
     def kernels_checked(self) -> Iterator[list[KernelCallArtifact]]:
         segments = {each for versions in self.pushed.segments.values() for held in versions.values() for each in held}
         for reader in chain([self.base], (segment() for segment in segments)):
-            deque(reader.verify(), maxlen=0)
+            # The builds that others hide are verified here, since the caller will not see them.
+            layered = (each for each in reader.kernels_checked() if len(self._history(*each[0].key[:2])) > len(each))
+            deque(verified(layered), maxlen=0)
         return self.kernels()
 
     def replaced(self, target: str, version: int, lately: bool = False) -> list[KernelCallArtifact]:

@@ -25,10 +25,12 @@ def related(steps: list[Step], declared: Collection[Name]) -> list[Step]:
     while lost := [name for name, step in by_name.items() if not {*step.variant.needs} <= by_name.keys()]:
         by_name = {name: step for name, step in by_name.items() if name not in lost}
 
-    counts: dict[Name, int] = {}
+    counts, depths = dict[Name, int](), dict[Name, int]()
 
     def measure(name: Name, within: tuple[Name, ...]) -> None:
-        if stages := by_name[name].variant.stages:
+        # A walk from as deep as an earlier one would find nothing new.
+        if (stages := by_name[name].variant.stages) and depths.get(name, -1) < len(within):
+            depths[name] = len(within)
             for each in stages.kernels:
                 check_nesting(each, (*within, name))
                 measure(each, (*within, name))

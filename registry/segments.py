@@ -16,7 +16,7 @@ from kerndex.formats.keys import PIPELINE
 from kerndex.formats.signing import signatures
 from kerndex.registry.copying import copies
 from kerndex.registry.files import Draft, locked, opened_folder
-from kerndex.registry.layers import NOTHING_PUSHED, File, Layers, Pushed, newest
+from kerndex.registry.layers import NOTHING_PUSHED, Layers, Listed, Pushed, newest
 from kerndex.registry.reader import Reader
 from kerndex.registry.writer import write_into
 
@@ -42,7 +42,7 @@ class Segments:
         """The files that have gone from it, until the owner clears this."""
         self._open = lru_cache(_KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
 
-    def read(self, files: list[File] | None = None) -> Pushed:
+    def read(self, files: list[Listed] | None = None) -> Pushed:
         """As the folder is now, or as another process has found it."""
         files, earlier = sorted(self._list()) if files is None else files, self._pushed.files
         if files != earlier:
@@ -86,7 +86,7 @@ class Segments:
                 each.name(self.folder / name)
         return outcomes, names
 
-    def _list(self) -> Iterator[File]:
+    def _list(self) -> Iterator[Listed]:
         if self.folder.exists():
             for entry in os.scandir(self.folder):
                 if _NAME.fullmatch(entry.name):

@@ -1,7 +1,7 @@
 """What every place that holds artifacts can answer: a file, a server, or a worker's supervisor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -47,17 +47,7 @@ class Source(ABC):
 
     def verify(self) -> Iterator[KernelCallArtifact]:
         """Check everything afresh, contracts, digests and signatures included, yielding each artifact that passes."""
-        from kerndex.formats.signing import check_signatures
-
-        passed = set()
-        for kernel in self.kernels_checked():
-            for artifact in kernel:
-                artifact.variant  # noqa: B018
-                if (payload := (artifact.sha256, artifact.size, artifact.extent)) not in passed:
-                    artifact.verified(artifact.stored())
-                    passed.add(payload)
-                check_signatures(artifact)
-                yield artifact
+        return verified(self.kernels_checked())
 
     def artifacts(self, target: str, version: Version = None) -> list[KernelCallArtifact]:
         """Every variant of one version of a kernel, in all formats. Raises `not_found` if there is none."""
@@ -143,6 +133,20 @@ class Source(ABC):
 
         fitting, _ = rank(self.withheld(*kernel[0].key[:2]), device)
         return untrusted(fitting[0]) if fitting else none_fits(kernel, device, rejected)
+
+
+def verified(kernels: Iterable[list[KernelCallArtifact]]) -> Iterator[KernelCallArtifact]:
+    from kerndex.formats.signing import check_signatures
+
+    passed = set()
+    for kernel in kernels:
+        for artifact in kernel:
+            artifact.variant  # noqa: B018
+            if (payload := (artifact.sha256, artifact.size, artifact.extent)) not in passed:
+                artifact.verified(artifact.stored())
+                passed.add(payload)
+            check_signatures(artifact)
+            yield artifact
 
 
 def start_of(prefix: str, after: Key | None) -> Key:

@@ -8,7 +8,8 @@ import msgpack
 from pydantic_core import from_json, to_json
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
-from kerndex.service.wire import JSON, MSGPACK, limit
+from kerndex.formats.media import JSON, MSGPACK
+from kerndex.service.wire import limit
 
 NAMES = {JSON: "JSON", MSGPACK: "msgpack"}
 _TYPES = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}

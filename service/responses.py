@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from kerndex.formats.compression import Expansion
 from kerndex.formats.errors import Error
+from kerndex.formats.media import JSON, PROBLEM
 from kerndex.service import bodies
 from kerndex.service.logs import note_damage
 from kerndex.service.tally import Tally
-from kerndex.service.wire import JSON, limit_named
+from kerndex.service.wire import limit_named
 
-PROBLEM = "application/problem+json"
 PIECE = 1 << 18
 
 

@@ -41,9 +41,6 @@ MAX_DEADLINE = 86_400.0
 LOAD_DEADLINE = 60.0
 """Loading may compile PTX, so it gets at least this long."""
 
-MSGPACK = "application/msgpack"
-JSON = "application/json"
-
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 

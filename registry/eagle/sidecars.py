@@ -96,8 +96,6 @@ class Keyed(BaseModel):
 
 class Stage(BaseModel):
     kernel: str
-    cells_in: list[str] = []
-    cells_out: list[str] = []
 
 
 class Dispatch(BaseModel):

@@ -9,15 +9,14 @@ import msgpack
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, Unreachable
+from kerndex.formats.media import MSGPACK, REGISTRY
 from kerndex.registry.copying import copies
-from kerndex.registry.files import open_input
+from kerndex.registry.files import File, is_url, open_input
 from kerndex.registry.progress import Progress
 from kerndex.registry.reader import Reader
 from kerndex.registry.remote.endpoint import Endpoint, Request
-from kerndex.registry.remote.served import MSGPACK, not_kerndex, read_answer
+from kerndex.registry.remote.served import not_kerndex, read_answer
 from kerndex.registry.writer import write_into
-
-REGISTRY = "application/vnd.kerndex.registry"
 
 _RECORDS_PER_PLAN = 2048
 _CHUNK = 1 << 20
@@ -36,7 +35,7 @@ class PushReport(NamedTuple):
 
 
 def push(
-    path: str | os.PathLike[str],
+    path: File,
     url: str,
     *,
     rebuilt: bool = False,
@@ -47,7 +46,7 @@ def push(
 
     With `rebuilt`, a new payload replaces a published one whose contract is the same.
     """
-    if "://" in os.fspath(path):
+    if is_url(os.fspath(path)):
         raise ArgumentMismatch("push takes a file, and then a server's URL; `kerndex pull` makes a file from a URL")
     if (endpoint := Endpoint(url, token, "KERNDEX_PUBLISH_TOKEN")).address.is_file:
         raise ArgumentMismatch(f"{endpoint.url} is a file on a static host, and only a server takes a push")

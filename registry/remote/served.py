@@ -11,10 +11,9 @@ import msgpack
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import Corrupt, NotFound, Unreachable
 from kerndex.formats.keys import Key
+from kerndex.formats.media import MSGPACK
 from kerndex.registry.remote.endpoint import Endpoint, Request
 from kerndex.registry.source import Source
-
-MSGPACK = "application/msgpack"
 
 
 class ServedSource(Source):

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
+from kerndex.formats.media import PROBLEM
 from kerndex.service import responses, wire
 from kerndex.service.catalogue.routes import add_catalogue_routes
 from kerndex.service.holdings import Holdings
@@ -25,7 +26,7 @@ from kerndex.service.web.requests import LaunchRequest
 def create_app(holdings: Holdings, office: Office, limits: Limits, tally: Tally) -> FastAPI:
     problem = {
         "description": "An error",
-        "content": {responses.PROBLEM: {"schema": models.Problem.model_json_schema()}},
+        "content": {PROBLEM: {"schema": models.Problem.model_json_schema()}},
     }
     failures = (Error, HTTPException, RequestValidationError, ClientDisconnect, Exception)
     app = FastAPI(

@@ -10,13 +10,13 @@ from fastapi import FastAPI, Query, Request, Response
 
 from kerndex.formats.errors import Error, LimitExceeded, NotFound
 from kerndex.formats.keys import Key
+from kerndex.formats.media import MSGPACK
 from kerndex.service import wire
 from kerndex.service.holdings import Holdings
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
 from kerndex.service.web import bundles, models, requests
 from kerndex.service.web.requests import LookupRequest, respond
-from kerndex.service.wire import MSGPACK
 
 _BYTES_PER_KEY = 512
 _KEYS_AT_A_TIME = 256

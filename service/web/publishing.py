@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request, Response
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
+from kerndex.formats.media import REGISTRY
 from kerndex.registry.files import Draft
-from kerndex.registry.remote.pushing import REGISTRY
 from kerndex.service import wire
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import log

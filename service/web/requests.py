@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
+from kerndex.formats.media import JSON, MSGPACK
 from kerndex.service import bodies, wire
 from kerndex.service.budget import Share
 from kerndex.service.settings import Limits
-from kerndex.service.wire import JSON, MSGPACK
 
 _NAME = Annotated[str, msgspec.Meta(max_length=1000)]
 

@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
+from kerndex.formats.media import MSGPACK
 from kerndex.service import bodies, status, wire
 from kerndex.service.channel import Channel
 from kerndex.service.worker import values
@@ -34,7 +35,7 @@ def answer_launch(
     bench.launch(name, call)
     finished = perf_counter()
 
-    convert = values.to_bytes if wanted == wire.MSGPACK else values.to_lists
+    convert = values.to_bytes if wanted == MSGPACK else values.to_lists
     outputs = {
         key: None if array is None else convert(kernel.contract.buffers[key].dtype, array)
         for key, array in produced.items()

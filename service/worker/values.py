@@ -10,9 +10,10 @@ from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Contract, check_shape
 from kerndex.formats.dtypes import BY_ANY_NAME, DType
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
+from kerndex.formats.media import JSON
 from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
-from kerndex.service.wire import JSON, limit
+from kerndex.service.wire import limit
 
 # JSON has no numbers for these, so they travel as strings.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
