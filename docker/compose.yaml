@@ -10,6 +10,7 @@ x-locked: &locked
 
 x-replica: &replica
   <<: *locked
+  init: true
   build: { context: .., dockerfile: docker/Dockerfile, target: cpu }
   environment:
     KERNDEX_TOKEN: ${KERNDEX_TOKEN:?set it to a long random text}

@@ -280,3 +280,11 @@ def known_dtype(layout: Layout) -> DType:
 def as_bytes(array: HostArray) -> memoryview:
     """The bytes of a C-contiguous array. bf16 and f8 arrays refuse the buffer protocol, so go through u8."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def may_share(first: HostArray, second: HostArray) -> bool:
+    """Two whose ranges cross may still share no element, as `a[::2]` and `a[1::2]` do."""
+    try:
+        return np.shares_memory(first, second, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -79,8 +79,6 @@ class Allocator(Protocol):
 
 class Backend(Protocol):
     device: Device
-    devices: int
-    """How many of its kind the machine has."""
     place: str
     """Arrays that are here are launched on without a copy: "cpu", "cuda:0"."""
     memory: Allocator

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kerndex.formats.arguments import BufferArg
 from kerndex.formats.contract import Contract, Shape
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
@@ -95,10 +93,9 @@ def check_overlap(contract: Contract, call: Call, values: Sequence[Any], address
                 and first.size
                 and second.size
                 and not (gap == 0 and may_coincide(contract, first, second))
-                and not (
-                    first.layout.is_host_array
-                    and second.layout.is_host_array
-                    and _interleave(values[first.position], values[second.position])
+                and (
+                    not (first.layout.is_host_array and second.layout.is_host_array)
+                    or arrays.may_share(*(arrays.as_host(values[each.position]) for each in (first, second)))
                 )
             ):
                 raise ArgumentMismatch(f"{second.arg.name} and {first.arg.name} overlap, and the kernel writes to one")
@@ -176,11 +173,3 @@ def _may_repeat(layout: Layout, itemsize: int) -> bool:
             return True
         reach += stride * (extent - 1)
     return False
-
-
-def _interleave(first: Any, second: Any) -> bool:
-    """Whether two host arrays whose ranges cross still share no element, as `a[::2]` and `a[1::2]` do."""
-    try:
-        return not np.shares_memory(arrays.as_host(first), arrays.as_host(second), max_work=100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return False

@@ -14,7 +14,7 @@ from kerndex.launch import arrays
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.backend import Allocator, Backend, Entry, Module, Replay, Stream, Work
 from kerndex.launch.cuda_copies import Copier, PinnedMemory
-from kerndex.launch.cuda_driver import Context, check, count_gpus, describe, failure
+from kerndex.launch.cuda_driver import Context, check, describe, failure
 from kerndex.launch.cuda_entry import CudaEntry
 from kerndex.launch.cuda_graph import Graph
 
@@ -49,7 +49,7 @@ class _Cuda:
     def __init__(self, index: int) -> None:
         context = self._context = Context(index)
         self._index, self.place = index, f"cuda:{index}"
-        self.device, self.devices = describe(index), count_gpus()
+        self.device = describe(index)
         grid, block = ([context.attribute(f"MAX_{part}_DIM_{axis}") for axis in "XYZ"] for part in ("GRID", "BLOCK"))
         self._limits = Limits(
             grid=(grid[0], grid[1], grid[2]),

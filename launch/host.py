@@ -38,8 +38,6 @@ class _Heap:
 class Host:
     """All of a backend whose buffers are in host memory, but for loading."""
 
-    devices = 1
-
     place = arrays.HOST
 
     def __init__(self, device: Device) -> None:

@@ -87,12 +87,13 @@ class Adapter(Host):
             Unavailable,
             f"the {kind} backend{''.join(f' of {each}' for each in plugins.packages(kind)[:1])} does not open",
         ):
+            if index >= (count := getattr(factory, "devices", index + 1)):
+                raise Unavailable(f"it has {count} devices")
             self.inner = factory(index)
             if lacking := [name for name in ("load", "launch") if not callable(getattr(self.inner, name, None))]:
                 raise TypeError(f"it has no method {lacking[0]}")
             if not isinstance(device := self.inner.device, Device) or isinstance(device.formats, str):
                 raise TypeError("its device must be a kerndex.Device, with a tuple of formats")
-            self.devices = min(max(operator.index(getattr(self.inner, "devices", 1)), 1), 100)
             formats = (*map(parse_format, device.formats),)
             for format in formats:
                 check_arch(format, device.arch)

@@ -3,9 +3,11 @@
 import atexit
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import NamedTuple, cast
 
+from kerndex.formats.errors import Error
 from kerndex.formats.keys import split_backend
 from kerndex.launch import plugins
 from kerndex.launch.backend import Backend
@@ -33,6 +35,17 @@ def opener(kind: str) -> Callable[[int], Backend]:
     from kerndex.launch.outside import Adapter
 
     return partial(Adapter, kind, plugins.load_factory(kind))
+
+
+def count_devices(kind: str) -> int:
+    """At least one, which will say so if it is not there."""
+    if kind in plugins.BUILT_IN:
+        count = 1
+        with suppress(Error):
+            count = import_backend(kind, "_driver").count_gpus() if kind == "cuda" else 1
+    else:
+        count = getattr(plugins.load_factory(kind), "devices", 1)
+    return min(max(count, 1), 100) if type(count) is int else 1
 
 
 def runtime(name: str) -> Runtime:

@@ -145,10 +145,10 @@ def split_arguments(call: Arguments) -> tuple[Sequence[Any], Mapping[str, Any]]:
         return call, {}
     if isinstance(call, Mapping) and all(isinstance(name, str) for name in call):
         return (), call
-    raise ArgumentMismatch(f"a call is a dict of arguments by name, or a tuple, and not a {type(call).__name__}")
+    raise ArgumentMismatch(f"a call is a tuple, or a dict whose keys are names; got {call!r:.60}")
 
 
-def outcome_of(run: Callable[[Arguments], Any], index: int, call: Arguments) -> Any:
+def outcome_of(run: Callable[[Any], Any], index: int, call: object) -> Any:
     try:
         return run(call)
     except Error as error:

@@ -18,6 +18,7 @@ class Frames(asyncio.Protocol):
         self._take, self._most = take, most
         self._pieces: list[bytes] = []
         self._held, self._needed = 0, _PREFIX
+        self.arrivals = 0
         self._pack = msgpack.Packer().pack
 
     async def open(self, sock: socket.socket) -> None:
@@ -43,6 +44,7 @@ class Frames(asyncio.Protocol):
         self.transport.abort()  # Closing would wait for what is unsent.
 
     def data_received(self, data: bytes) -> None:
+        self.arrivals += 1
         if self._held:
             self._pieces.append(data)
             self._held += len(data)

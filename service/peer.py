@@ -15,7 +15,8 @@ from kerndex.service.framing import Frames
 Verbs = Mapping[str, Any]
 """Coroutine functions, by name."""
 
-_ANSWER, _CANCEL = "answer", "cancel"
+_ANSWER, _CANCEL, _PING = "answer", "cancel", "ping"
+_SILENT_ROUNDS = 10
 _BACKLOG = 1 << 20
 """Bytes waiting to be sent, past which the other side is told nothing that it can do without."""
 
@@ -26,6 +27,7 @@ class Peer:
     def __init__(self, name: str, verbs: Verbs) -> None:
         self.name, self._verbs = name, verbs
         self._numbers, self._frames = count(1), Frames(self._take, (math.inf, math.inf))
+        self._unsent = 0
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._serving: dict[int, asyncio.Task[None]] = {}
 
@@ -34,6 +36,20 @@ class Peer:
         await self._frames.open(sock)
         self.ended = self._frames.ended
         self.ended.add_done_callback(self._on_end)
+
+    async def watch(self) -> bool:
+        """Wait for its end. Returns whether it was given up for its silence, as a process that hangs must be."""
+        silent = 0
+        while silent < _SILENT_ROUNDS:
+            heard = self._frames.arrivals
+            self.tell(_PING)
+            if (await asyncio.wait([self.ended], timeout=1))[0]:
+                return False
+            # By rounds, and not by the clock, since it may be this process that has stood still.
+            silent = silent + 1 if self._frames.arrivals == heard and not self._is_taking_in() else 0
+        self.close()
+        await asyncio.wait([self.ended])
+        return True
 
     async def call(self, verb: str, *operands: Any) -> Any:
         """Cancelling it cancels the other side's work too."""
@@ -65,6 +81,11 @@ class Peer:
     def close(self) -> None:
         self._frames.transport.abort()
 
+    def _is_taking_in(self) -> bool:
+        """A ping may be waiting behind a long body."""
+        before, self._unsent = self._unsent, self._frames.transport.get_write_buffer_size()
+        return self._unsent < before
+
     def _on_end(self, ended: object) -> None:
         for answer in self._asked.values():
             if not answer.done():
@@ -78,6 +99,8 @@ class Peer:
         if verb == _CANCEL:
             if task := self._serving.pop(number, None):
                 task.cancel()
+        elif verb == _PING:
+            self._send(number, _ANSWER, None, None)
         elif verb != _ANSWER:
             self._serving[number] = asyncio.create_task(self._serve(number, verb, operands))
         elif (answer := self._asked.get(number)) and not answer.done():

@@ -72,14 +72,10 @@ def farewell(error: Error, launched: int) -> list[Any]:
     return [{**error.to_problem(), "last": True}, launched, None]
 
 
-def keep_alive(sock: socket.socket, is_strict: bool = False) -> None:
-    """Have the system notice, within half a minute, a peer that has vanished without a word.
-
-    A strict one notices in ten seconds, and also while it has bytes to send. Its peer must always be reading.
-    """
+def keep_alive(sock: socket.socket) -> None:
+    """Have the system notice, within half a minute, a peer that has vanished without a word."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT, socket.TCP_USER_TIMEOUT
-    for option, value in zip(options, (2, 2, 4, 10_000) if is_strict else (10, 5, 4, 0), strict=True):
+    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 

@@ -30,9 +30,8 @@ from ray.cluster_utils import Cluster
 
 small = {"object_store_memory": 80_000_000}
 head = {"num_cpus": 0, "num_gpus": 0, "gcs_server_port": 6379, "include_dashboard": False}
-checks = {"period_ms": 500, "timeout_ms": 3000, "failure_threshold": 3}  # By default a hung node takes a minute.
-head["_system_config"] = {f"health_check_{name}": value for name, value in checks.items()}
 cluster = Cluster(initialize_head=True, head_node_args=head | small)
+print(cluster.head_node.all_processes["gcs_server"][0].process.pid, flush=True)
 for line in sys.stdin:
     cpus, gpus = map(int, line.split())
     node = cluster.add_node(wait=False, num_cpus=cpus, num_gpus=gpus, **small)
@@ -89,6 +88,7 @@ def cluster(hidden):
             return Node(int(host.stdout.readline()))
 
         try:
+            add.head = Node(int(host.stdout.readline()))
             yield add
         finally:
             Node(host.pid).end()

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import socket
+import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from clusters import ADDRESS, cluster
-from support import FOR_EVER, HAS_GPU, assert_problem, eventually, one, read_reply, refused, serving, writing
+from support import FOR_EVER, HAS_GPU, KERNDEX, assert_problem, eventually, one, read_reply, refused, serving, writing
 
 import kerndex
 
@@ -150,20 +151,21 @@ def test_a_lost_node_fails_only_its_own_calls_and_a_new_one_is_used(registry_pat
         assert (outcomes.keys(), outcomes["unreachable"]) == ({6, "unreachable"}, 1)
 
 
-def test_ray_restarts_an_actor_and_gives_up_a_node_that_hangs(registry_path, nodes, add_node):
-    with on_ray(registry_path) as server, ThreadPoolExecutor(2) as threads:
-        worker = min(server.pids())
+def test_an_actor_that_dies_or_hangs_is_replaced(registry_path, nodes):
+    def actor_of(worker):
         with open(f"/proc/{worker}/stat") as facts:
-            os.kill(int(facts.read().rpartition(")")[2].split()[1]), signal.SIGKILL)
+            return int(facts.read().rpartition(")")[2].split()[1])
+
+    with on_ray(registry_path) as server, ThreadPoolExecutor(2) as threads:
+        os.kill(actor_of(min(server.pids())), signal.SIGKILL)
         eventually(lambda: server.events("actor_lost"))
         eventually(lambda: capacity(server) == 2, 90)
 
-        nodes[0].signal(signal.SIGSTOP)
+        os.kill(actor_of(min(server.pids())), signal.SIGSTOP)
         replies = [*threads.map(lambda _: server.launch("test.nap", y=[0], microseconds=300_000), range(2))]
         assert sorted(reply.status for reply in replies) == [200, 502]
         assert {server.launch("test.write").status for _ in range(4)} == {200}
-        nodes[0].end()
-        nodes[0] = add_node()
+        eventually(lambda: capacity(server) == 2, 90)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="its node claims GPUs that it lacks")
@@ -177,3 +179,15 @@ def test_each_gpu_that_ray_counts_gets_an_actor(registry_path, nodes, add_node):
         assert server.request("/readyz").status == 200
         assert_problem(server.launch("test.write", "cuda"), 409, "unavailable", "NVIDIA")
         node.end()
+
+
+def test_a_signal_stops_a_server_that_has_no_head_to_talk_to(registry_path, nodes, add_node):
+    with subprocess.Popen([*KERNDEX, "serve", registry_path, "--port", "0", "--ray", "127.0.0.1:6399"]) as joining:
+        threading.Event().wait(3)
+        joining.terminate()
+        assert joining.wait(10) == -signal.SIGTERM
+    with on_ray(registry_path) as server:
+        add_node.head.end()
+        eventually(lambda: '"ray_failed"' in server.log.read_text())
+        server.process.terminate()
+        assert server.process.wait(10) == 0

@@ -31,6 +31,46 @@ def test_results_come_in_order_and_a_refusal_is_only_its_own_calls(session):
         session.map(scale, calls)
 
 
+def test_a_call_is_taken_as_it_is_though_its_dict_and_its_arrays_are_used_again(session):
+    def calls():
+        call, kept = {"x": floats(0), "a": np.array(0.0)}, session.put(floats(0))
+        for n in range(40):
+            call["x"][0], call["a"][()] = n, n + 1
+            yield call
+            kept.write(floats(n))
+            yield {"x": kept, "a": 1}
+
+    results = [np.asarray(each)[0] for each in session.map("test.scale", calls())]
+    assert results == [each for n in range(40) for each in (n * (n + 1), n)]
+
+
+def test_calls_that_could_race_for_an_output_are_refused(server):
+    table, y = np.zeros((3, 50), np.float32), floats(0)
+    with kerndex.connect(server.url, "cpu") as remote:
+        assert all(each.any() for each in remote.map("demo.saxpy", ((floats(1, 1, 1), y, 3, 1) for y in table.T)))
+        results = codes(remote.map("demo.saxpy", [(floats(1), y, 1, 1)] * 2 + [(y, floats(0), 1, 1)]))
+        assert (results, table.sum()) == ([[1], ("argument_mismatch", 1), ("argument_mismatch", 2)], 150)
+
+
+def test_closing_the_session_ends_its_maps(registry_path):
+    with serving(registry_path) as server:
+        with kerndex.connect(server.url, "cpu", deadline=1000) as remote:
+            next(results := remote.map("test.spin", [(one(), turns) for turns in (1, FOR_EVER, FOR_EVER)]))
+        eventually(lambda: not server.pids("connected"))
+        with refused("unreachable", "the session was closed"):
+            next(results)
+
+
+def test_calls_wait_for_a_server_that_restarts(registry_path):
+    with serving(registry_path) as first, kerndex.connect(first.url, "cpu") as remote:
+        outcomes = codes([next(results := remote.map("test.write", [()] * 400, workers=2))])
+        first.process.terminate()
+        first.process.wait()
+        with serving(registry_path, "--port", str(first.port)):
+            outcomes += codes(results)
+    assert (len(outcomes), outcomes.count([2]) >= 396) == (400, True)
+
+
 def test_a_composed_pipeline_and_resident_inputs(server, backend):
     with kerndex.connect(server.url, backend) as remote:
         stages = [{"kernel": "test.scale.v1", "args": {"x": x, "y": y, "a": "a"}} for x, y in ("xt", "ty")]
@@ -96,7 +136,8 @@ def test_leaving_early_stops_what_runs_and_an_error_among_the_calls_comes_in_its
             next(results)
 
 
-def test_it_makes_do_with_the_connections_that_it_gets_and_says_when_it_has_none(registry_path):
+def test_it_makes_do_with_the_connections_that_it_gets_and_says_when_it_has_none(registry_path, monkeypatch):
+    monkeypatch.setattr("kerndex.service.client.mapping._PATIENCE", 0.5)
     with serving(registry_path, "--limit", "connections=2") as server, kerndex.connect(server.url, "cpu") as remote:
         write = remote.kernel("test.write")
         with kerndex.connect(server.url, "cpu"):

@@ -34,7 +34,7 @@ class Card:
     device, devices = kerndex.Device("Card", "any", ("test.card",)), 3
 
     def __init__(self, index):
-        if index >= 3 or str(index) == os.environ.get("BROKEN_CARD"):
+        if str(index) == os.environ.get("BROKEN_CARD"):
             raise OSError("it has fallen off the bus")
         self.index = index
 
@@ -76,15 +76,15 @@ def test_every_device_is_used_and_a_busy_one_is_passed_over(cards):
         assert sorted(each.kernel("k")(seconds=0)[0] for each in remotes) == [0, 1, 2]
         assert sorted(each["index"] for each in server.workers("connected")) == [0, 1, 2]
         assert {each[0] for each in remotes[0].map("k", [{"seconds": 0.05}] * 60)} == {0, 1, 2}
-        assert_problem(server.launch("k", "card:3", seconds=0), 409, "unavailable", "fallen off")
+        assert_problem(server.launch("k", "card:3", seconds=0), 409, "unavailable", "it has 3 devices")
 
 
-def test_a_broken_device_gets_no_work_but_what_names_it(cards):
-    with serving(cards, "--pass-env", "BROKEN_CARD", BROKEN_CARD="1") as server:
-        card(server)
-        eventually(lambda: server.request("/readyz").status == 200 and server.events("backend_absent"))
-        assert {card(server) for _ in range(10)} == {0, 2}
-        assert_problem(server.launch("k", "card:1", seconds=0), 409, "unavailable", "fallen off")
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_broken_device_gets_no_work_but_what_names_it(cards, broken):
+    with serving(cards, "--pass-env", "BROKEN_CARD", BROKEN_CARD=str(broken)) as server:
+        assert {card(server) for _ in range(10)} == {0, 1, 2} - {broken}
+        eventually(lambda: server.request("/readyz").status == 200)
+        assert_problem(server.launch("k", f"card:{broken}", seconds=0), 409, "unavailable", "fallen off")
 
 
 @needs_gpu
@@ -168,6 +168,8 @@ def test_a_process_that_dies_is_replaced_and_no_total_falls(tmp_path):
         eventually(lambda: not any(map(is_alive, first)))
         assert {payload(server) for _ in range(40)} == {b"pushed"}
         assert [server.metric("lookups_total"), server.metric("process_exits_total")] == [80, 2]
+        os.kill(frozen := min(http_processes(server)), signal.SIGSTOP)
+        assert ({payload(server) for _ in range(20)}, is_alive(frozen)) == ({b"pushed"}, False)
         second = http_processes(server)
         server.process.kill()
         eventually(lambda: len(second) == 2 and not any(map(is_alive, second)))

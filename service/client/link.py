@@ -47,6 +47,8 @@ class Link:
         """A batch holds it from start to end."""
         self.freed: deque[int | str] = deque()
         """Handles to free with the next frame. Finalisers add to it, so it takes no lock."""
+        self.changes = 0
+        """It grows whenever a buffer may have changed."""
         self.batching = False
         self.launched = 0
         """The launches of the open batch that the worker has answered for."""
@@ -71,6 +73,7 @@ class Link:
     def launch(self, name: str, *values: Any) -> None:
         """A launch that moves no arrays."""
         with self.lock:
+            self.changes += 1
             if self.batching and len(self._queue) < _OPERATIONS_PER_FRAME - 1:
                 self._queue.append(("launch", name, values))
             else:
@@ -87,6 +90,7 @@ class Link:
                 down.append(array)
         # Even in a batch: a reply that landed later would overwrite whatever the caller had put there meanwhile.
         with self.lock:
+            self.changes += operation[0] in ("launch", "write")
             wait = bool(down) or not self.batching
             if size >= _SHARED_FROM and wait and self._transfer_shared(operation, moves):
                 return

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from kerndex.formats.contract import Shape
 from kerndex.formats.dtypes import DType
@@ -27,6 +27,9 @@ from kerndex.registry.vetting import Trust, Trusting, trusted_keys
 from kerndex.service import wire
 from kerndex.service.client.link import Link
 
+if TYPE_CHECKING:
+    from kerndex.service.client.mapping import Spread
+
 _connections = itertools.count(1)
 
 
@@ -43,6 +46,7 @@ class Remote(Session):
         self._endpoint = Endpoint(url, token)
         self.link = Link(self._endpoint, backend, wire.check_deadline(deadline), shared_memory)
         self._another = partial(Remote, url, backend, token, deadline, trust, shared_memory)
+        self._spreads: weakref.WeakSet[Spread] = weakref.WeakSet()
         self._spares: list[Remote] | None = []
         """The connections that `map` has opened and is not using. None once the session is closed."""
         self.place = f"{backend} at {url} (connection {next(_connections)})"
@@ -53,6 +57,8 @@ class Remote(Session):
 
     def close(self) -> None:
         spares, self._spares = self._spares, None
+        for spread in [*self._spreads]:
+            spread.end()
         for spare in spares or ():
             spare.link.drop()
         self.link.close()
@@ -64,12 +70,13 @@ class Remote(Session):
             return self._spares.pop()
         return self._another()
 
-    def give_back(self, spare: "Remote") -> None:
+    def give_back(self, spare: "Remote", most: int) -> None:
         with suppress(Error):
             spare.synchronize()
-        if (spares := self._spares) is not None:
+        is_kept = (spares := self._spares) is not None and len(spares) < most
+        if spares is not None and is_kept:
             spares.append(spare)
-        if self._spares is None:
+        if not is_kept or self._spares is None:
             spare.link.drop()
 
     @contextmanager
@@ -92,7 +99,8 @@ class Remote(Session):
         if workers is None:
             listed = json.loads(self._endpoint.ask(Request(self._endpoint.at("/v1/workers"), {})).body)
             workers = listed["capacity"].get(self._kind) or listed["capacity"].get("cpu") or 1
-        return Spread(self, kernel, workers).results(calls)
+        self._spreads.add(spread := Spread(self, kernel, workers))
+        return spread.results(calls)
 
     def _executor(self, target: str, version: Version) -> "_RemoteExecutor":
         target, number = split_name(target, version)

@@ -68,7 +68,7 @@ class _Session:
             watch.cancel()
 
     async def _open(self, sock: socket.socket) -> None:
-        wire.keep_alive(sock, is_strict=True)
+        wire.keep_alive(sock)
         sock.send(wire.WELCOME)
         await self._server.open(sock)
 

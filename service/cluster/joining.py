@@ -1,11 +1,16 @@
 """Joins a Ray cluster that is already running."""
 
+import atexit
 import logging
+from functools import partial
 
 from kerndex.formats.errors import ArgumentMismatch, Unavailable, Unreachable
+from kerndex.service.cluster.threads import aside
 from kerndex.service.holdings import Holdings
 from kerndex.service.posts import Site
 from kerndex.service.settings import Settings
+
+_SECONDS = 30
 
 
 def join(address: str, holdings: Holdings, settings: Settings) -> Site:
@@ -17,8 +22,10 @@ def join(address: str, holdings: Holdings, settings: Settings) -> Site:
         raise Unavailable(f"--ray needs Ray, which kerndex's ray extra installs: {error}") from None
     from kerndex.service.cluster.site import Cluster
 
+    atexit.unregister(ray.shutdown)  # The cluster sees this process go.
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        aside(partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False)).result(_SECONDS)
     except Exception as error:
-        raise Unreachable(f"cannot join the Ray cluster at {address}: {error}") from None
+        cause = str(error) or f"it has not answered in {_SECONDS} s"
+        raise Unreachable(f"cannot join the Ray cluster at {address}: {cause}") from None
     return Cluster(holdings, settings)

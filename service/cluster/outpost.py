@@ -26,12 +26,11 @@ class Outpost:
         self.on_change: Callable[[], None] = lambda: None
         self._posts: dict[str, Post] = {}
         verbs = {"variants": self._variants, "withheld": self._withheld, "stored": self._stored}
-        self.peer = Peer(f"the node {node}", verbs | {"report": self._report, "log": self._log})
+        self.peer = Peer(f"its actor on the node {node}", verbs | {"report": self._report, "log": self._log})
 
     async def open(self, ticket: str) -> None:
         with contextlib.ExitStack() as failing:
             sock = failing.enter_context(await door.knock(*self.address, ticket))
-            wire.keep_alive(sock, is_strict=True)
             try:
                 first = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(sock, 1), door.TICKET_SECONDS)
             except OSError:
@@ -72,15 +71,6 @@ class _Post(Post):
     def __init__(self, backend: str, outpost: Outpost) -> None:
         super().__init__(backend, 1)
         self._outpost, self._peer = outpost, outpost.peer
-
-    @property
-    def failure(self) -> Error | None:
-        """A loss shows here at once, before the turn of a call that it has failed can go to one that waits."""
-        return self._peer.loss or self._failure
-
-    @failure.setter
-    def failure(self, reported: Error | None) -> None:
-        self._failure = reported
 
     async def launch(self, deadline: float, request: list[Any], waited: float, body: bytes | memoryview) -> bytes:
         answer: bytes = await self._peer.call("launch", self.backend, deadline, request, waited, body)

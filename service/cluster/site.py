@@ -14,6 +14,7 @@ from kerndex.formats.errors import Error, Overloaded, Unavailable
 from kerndex.launch.plugins import check_known
 from kerndex.service.cluster.actor import KerndexActor
 from kerndex.service.cluster.outpost import Outpost
+from kerndex.service.cluster.threads import aside
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import current_level, log
 from kerndex.service.metrics import Ledger
@@ -24,7 +25,7 @@ from kerndex.service.tally import Row, rows
 _RESOURCES = {"cpu": "CPU", "cuda": "GPU"}
 _ROUND = 1.0
 _RETRY = 5.0
-_PATIENCE = 2.0
+_PATIENCE, _HEAD_PATIENCE = 2.0, 10.0
 
 
 class _Seat:
@@ -54,8 +55,8 @@ class Cluster:
         if kind == "cuda" and index is not None:
             raise Unavailable(f"Ray chooses the GPU here, so ask for cuda, and not for cuda:{index}")
         host = "cuda" if kind == "cuda" else "cpu"  # Another package's backend runs beside the CPU's.
-        if self._manned[host]:
-            return [outpost.post(f"{kind}:{index}" if index else kind) for outpost in self._manned[host]]
+        if manned := [outpost for outpost in self._manned[host] if not outpost.peer.loss]:
+            return [outpost.post(f"{kind}:{index}" if index else kind) for outpost in manned]
         if host not in self._lost:
             raise Unavailable("the Ray cluster has no GPU")
         raise Overloaded(self.vacancy(host))
@@ -65,8 +66,8 @@ class Cluster:
         return {kind: [outpost.post(kind) for outpost in self._manned[kind]] for kind in kinds}
 
     def vacancy(self, kind: str) -> str:
-        lack = "Ray has not placed an actor yet" if self._seats[kind] else f"the cluster has no {_RESOURCES[kind]}"
-        return f"there is no {kind} worker: {self._trouble.get(kind, lack)}"
+        lack = "Ray is starting an actor, or has no free {} for one" if self._seats[kind] else "the cluster has no {}"
+        return f"there is no {kind} worker: {self._trouble.get(kind, lack.format(_RESOURCES[kind]))}"
 
     async def workers(self) -> list[dict[str, Any]]:
         return [worker for listed in await self._ask_all("workers") for worker in listed or ()]
@@ -77,9 +78,9 @@ class Cluster:
     async def keep_watch(self) -> None:
         while not self._is_draining:
             try:
-                nodes = await asyncio.to_thread(ray.nodes)
+                nodes = await asyncio.wait_for(asyncio.wrap_future(aside(ray.nodes)), _HEAD_PATIENCE)
             except Exception as error:
-                log(logging.ERROR, "ray_failed", cause=repr(error))
+                log(logging.ERROR, "ray_failed", cause=str(error) or "its head does not answer")
             else:
                 self._follow(nodes)
             await asyncio.sleep(_ROUND)
@@ -90,7 +91,7 @@ class Cluster:
             outpost.peer.tell("drain")
 
     async def close(self) -> None:
-        """The actors themselves end with this process."""
+        """Ray ends the actors themselves, since this process owns them."""
         await self._ask_all("close")
 
     def _outposts(self) -> list[Outpost]:
@@ -104,9 +105,6 @@ class Cluster:
         return await asyncio.gather(*map(ask, self._outposts()))
 
     def _follow(self, nodes: list[dict[str, Any]]) -> None:
-        dead = {node["NodeID"] for node in nodes if not node["Alive"]}
-        for outpost in (each for each in self._outposts() if each.node in dead):
-            outpost.peer.close()  # One that hangs still has its sockets open.
         for kind, name in _RESOURCES.items():
             total = sum(int(node["Resources"].get(name, 0)) for node in nodes if node["Alive"])
             self._resize(kind, min(total, self._settings.workers or total))
@@ -126,7 +124,7 @@ class Cluster:
 
     def _dismiss(self, seat: _Seat) -> None:
         if seat.actor:
-            asyncio.get_running_loop().run_in_executor(None, ray.kill, seat.actor)
+            aside(ray.kill, seat.actor)
         seat.actor = None
 
     async def _keep(self, seat: _Seat) -> None:
@@ -156,7 +154,8 @@ class Cluster:
         try:
             if self._is_draining:
                 outpost.peer.tell("drain")
-            await asyncio.shield(outpost.peer.ended)
+            if await outpost.peer.watch():
+                self._dismiss(seat)
         finally:
             seat.outpost = None
             outpost.peer.close()

@@ -93,7 +93,10 @@ class _Branches:
     async def _run_one(self, place: int) -> int:
         office, loop = self._office, asyncio.get_running_loop()
         verbs = {name: getattr(office, name) for name in ("launch", "refusal", "workers", "readiness", "metrics")}
-        peer: Peer = Peer("an HTTP process", verbs | {"publish": self._publish, "join": lambda: self._join(peer)})
+        started = loop.create_future()
+        peer: Peer = Peer(
+            "an HTTP process", verbs | {"publish": self._publish, "join": lambda: self._join(peer, started)}
+        )
         (calls, their_calls), (door, their_door) = socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)
         with door:
             with their_calls, their_door:
@@ -102,7 +105,10 @@ class _Branches:
                     return 0
                 process = self._processes[peer] = self._spawn(place, their_calls, their_door)
             loop.add_reader(door.fileno(), self._take_client, door)
-            await asyncio.shield(peer.ended)
+            await asyncio.wait([peer.ended, started], timeout=_PREPARING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if await peer.watch():
+                log(logging.ERROR, "process_behind", cause="it does not answer")
+                process.kill()
             loop.remove_reader(door.fileno())
         self._joined.discard(peer)
         code = await asyncio.to_thread(process.wait)
@@ -145,7 +151,8 @@ class _Branches:
         # A thread would go on with it, so the loss of its process must not let another push begin.
         return await asyncio.shield(publish())
 
-    async def _join(self, peer: Peer) -> None:
+    async def _join(self, peer: Peer, started: asyncio.Future[None]) -> None:
+        started.set_result(None)
         async with self._keeper.changing:
             await self._prepare(peer, self._keeper.holdings.layers, self._keeper.holdings.generation)
             self._joined.add(peer)

@@ -40,15 +40,19 @@ class Dispatcher:
         """`request` starts with the kernel's name."""
         post, outcome, arrived = None, Error.code, monotonic()
         try:
-            post = (posts := self._site.posts(*(wish := _wish(backend))))[0]
-            post = self._take_turn(posts) or await self._wait(wish, arrived)
-            try:
-                self._budget.check()  # Its answer will need room too.
-                answer = await post.launch(deadline, request, monotonic() - arrived, body)
-            finally:
-                self._end_turn(post)
-            outcome = "ok"
-            return answer
+            while True:
+                post = (posts := self._site.posts(*(wish := _wish(backend))))[0]
+                post = self._take_turn(posts) or await self._wait(wish, arrived)
+                try:
+                    self._budget.check()  # Its answer will need room too.
+                    answer = await post.launch(deadline, request, monotonic() - arrived, body)
+                    outcome = "ok"
+                    return answer
+                except Error as error:
+                    if not self._is_for_another(error, post, wish):
+                        raise
+                finally:
+                    self._end_turn(post)
         except Error as error:
             outcome = error.code
             raise
@@ -70,9 +74,14 @@ class Dispatcher:
         post.connections += 1
         try:
             await post.attend(client, deadline, key)
+            return
+        except Error as error:
+            if not self._is_for_another(error, post, (kind, index)):
+                raise
         finally:
             self.connections[kind] -= 1
             post.connections -= 1
+        await self.attend(client, backend, deadline, key)
 
     def readiness(self) -> tuple[bool, dict[str, str]]:
         """Ready if every backend that the site has can launch; and a word on each backend."""
@@ -80,6 +89,11 @@ class Dispatcher:
         words = {kind: self._trouble(kind, posts) or "ready" for kind, posts in backends.items()}
         absent = (kind for kind, posts in backends.items() if posts and all(post.is_absent for post in posts))
         return {*(words[kind] for kind in words.keys() - {*absent})} <= {"ready"}, words
+
+    def _is_for_another(self, error: Error, post: Post, wish: _Wish) -> bool:
+        """Whether a post has turned out to have no worker, while another may."""
+        is_why = post.failure is not None and str(post.failure) == str(error)
+        return is_why and not all(each.failure for each in self._site.posts(*wish))
 
     def _trouble(self, kind: str, posts: Sequence[Post]) -> str | None:
         """Why a launch would not be served now."""

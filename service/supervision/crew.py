@@ -116,7 +116,10 @@ class Crew(Post):
         try:
             worker, self._early = self._early or WorkerProcess(self.backend, self._supply, self._settings), None
             self.workers.append(worker)
-            await worker.start()
+            try:
+                await worker.start()
+            finally:
+                self.devices = max(self.devices, worker.devices)
         except (Error, OSError) as error:
             self._kills += (was_killed := bool(worker and worker.was_killed))
             if not self._closed and (not was_killed or self._kills >= _KILLS_IN_A_ROW):
@@ -132,7 +135,6 @@ class Crew(Post):
         if is_news := self.failure or not self.has_started:
             log(logging.INFO, "backend_ready", backend=self.backend, device=worker.device)
         self.failure, self._failures, self._kills, self._retry_at, self.has_started = None, 0, 0, 0.0, True
-        self.devices = worker.devices
         self._roll.started(self.kind)
         if waiter := next((waiter for waiter in self._waiting if not waiter.done()), None):
             waiter.set_result(worker)

@@ -90,6 +90,9 @@ class WorkerProcess:
         """The kernel that it last asked for. Its payload must come from there, whatever is served by then."""
         self._frames = Frames(self._take_message, (_MAX_QUESTION, self._limits.body + wire.ENVELOPE))
         self._send = self._frames.send
+        self._reply: asyncio.Future[tuple[Any, bytes]] | None = None
+        self.devices = 1
+        """How many of its kind the machine has. It may tell that even if it cannot use its own."""
         self._looking_up: asyncio.Task[None] | None = None
         self._ending: Ending | None = None
         self.was_killed = False
@@ -97,15 +100,11 @@ class WorkerProcess:
         self._deadline, self._overdue = 0.0, monotonic() + _START_SECONDS
 
     async def start(self) -> None:
-        """Wait until it can launch. From here on, `ended` is a task that gives its `Ending`.
-
-        `devices` is then how many of its kind the machine has.
-        """
-        self._reply: asyncio.Future[tuple[Any, bytes]] = asyncio.get_running_loop().create_future()
+        """Wait until it can launch. From here on, `ended` is a task that gives its `Ending`."""
         self.ended = asyncio.create_task(self._listen())
         self._output.listen()
         try:
-            (self.device, self.devices), _ = await self._answer()
+            self.device, _ = await self._answer()
         except Error as error:
             self.kill("crash", error)
             raise
@@ -113,7 +112,6 @@ class WorkerProcess:
     async def launch(self, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes:
         self.state, self._deadline, self._overdue = "busy", deadline, monotonic() + deadline + _HANDLING_SECONDS
         self._output.forget()
-        self._reply = asyncio.get_running_loop().create_future()
         rested = self.page.slots[status.RESTING]
         self._send(["launch", deadline, *request], body)
         _vigil.begin()
@@ -176,6 +174,7 @@ class WorkerProcess:
             os.killpg(self.pid, signal.SIGKILL)
 
     async def _answer(self) -> tuple[Any, bytes]:
+        self._reply = asyncio.get_running_loop().create_future()
         try:
             return await self._reply
         except KernelCrashed as error:
@@ -185,7 +184,7 @@ class WorkerProcess:
             self.kill("hang_up", Overloaded("the launch was given up"))
             raise
         finally:
-            self._overdue = math.inf
+            self._overdue, self._reply = math.inf, None  # It would keep the answer.
             if self.state in ("starting", "busy"):
                 self.state = "idle"
 
@@ -201,7 +200,7 @@ class WorkerProcess:
         ending = self._ending or Ending(
             "crash", KernelCrashed(explain_exit(code, "the worker") + f", after: {said}" * bool(said))
         )
-        if not self._reply.done():
+        if self._reply and not self._reply.done():
             self._reply.set_exception(ending.error)
         return ending
 
@@ -210,13 +209,15 @@ class WorkerProcess:
         if verb == "leaving":
             reason, problem = operands
             self.kill("crash" if reason == "crash" else "closed", Error.from_problem(problem))
+        elif verb == "devices" and self.state == "starting":
+            (self.devices,) = operands
         elif verb != "done":
             # It asks one thing at a time and reads each answer, so answers cannot pile up here.
             if self._looking_up or self._frames.transport.get_write_buffer_size():
                 raise ValueError("it asks again")
             self._overdue += wire.LOAD_DEADLINE
             self._looking_up = asyncio.create_task(self._look_up(verb, operands))
-        elif not self._reply.done():
+        elif self._reply and not self._reply.done():
             problem, result = operands
             if problem:
                 self._reply.set_exception(Error.from_problem(problem))

@@ -49,7 +49,7 @@ class Supervisor:
         # One that only a request has named, and that never started, says nothing about the machine.
         kinds = [
             *self._expected,
-            *(kind for (kind, index), crew in self.crews.items() if crew.has_started and not index),
+            *(kind for (kind, index), crew in self.crews.items() if crew.has_started),
         ]
         return {kind: self.posts(kind, None) for kind in kinds}
 

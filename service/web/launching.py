@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from starlette.requests import ClientDisconnect
 
-from kerndex.formats.errors import Error
+from kerndex.formats.errors import Error, Overloaded
 from kerndex.service import bodies, wire
 from kerndex.service.holdings import Holdings
 from kerndex.service.office.head import Office
@@ -48,8 +48,8 @@ class Launches:
             answer = await self._office.launch(
                 asked.backend, asked.deadline, [name, given, wanted], memoryview(asked.args)
             )
-        except asyncio.CancelledError:
-            return None
+        except asyncio.CancelledError:  # If its client is still there to read this, the server was stopped by force.
+            return problem(Overloaded(wire.STOPPING))
         except Error as error:
             error.within(name)
             return self._refusal(error)

@@ -23,7 +23,7 @@ from kerndex.formats.errors import Error, KernelCrashed, Unavailable
 from kerndex.formats.keys import Key, split_backend
 from kerndex.launch.local import LocalSession
 from kerndex.launch.machine import end_with_parent
-from kerndex.launch.runtime import opener
+from kerndex.launch.runtime import count_devices, opener
 from kerndex.registry.source import Source
 from kerndex.service import status, wire
 from kerndex.service.channel import Channel
@@ -74,13 +74,14 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     try:
         opener(kind := split_backend(backend)[0])
         with nullcontext() if terms["readable"] is None else confining(kind, terms["readable"]):
+            control.send(("devices", count_devices(kind)))
             session = LocalSession(_Supervisor(control), backend)
             os.nice(_NICENESS)
     except Error as error:
         control.send(("done", error.to_problem(), None))
         return
     bench = Workbench(session, page, terms["limits"], is_confined=terms["readable"] is not None)
-    answer: tuple[Any, ...] = (("done", None, (str(session.device), session.runtime.backend.devices)),)
+    answer: tuple[Any, ...] = (("done", None, str(session.device)),)
     with session.runtime.backend.current():
         while True:
             page.slots[status.RESTING] = monotonic()
