@@ -15,6 +15,7 @@ import kerndex
 from kerndex import cli_building, cli_conform, cli_sharing, display
 from kerndex.cli_options import AsJson, Lock, Name, Source, Trusted
 from kerndex.formats.architectures import CUDA_FORMATS, LAUNCHED_FORMATS
+from kerndex.formats.deadlines import DEFAULT_DEADLINE
 from kerndex.opening import is_static, spare_source
 from kerndex.registry.files import is_url
 
@@ -35,14 +36,20 @@ class Level(StrEnum):
 
 
 def main() -> None:
+    status: object = 1
     try:
         app(prog_name="kerndex")
     except kerndex.Error as error:
-        sys.exit(display.printable(f"error ({error.code}): {error}"))
+        print(display.printable(f"error ({error.code}): {error}"), file=sys.stderr)
     except OSError as error:
-        sys.exit(
-            display.printable(f"error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
-        )
+        about = f": {error.filename}" if error.filename else ""
+        print(display.printable(f"error: {error.strerror or error}{about}"), file=sys.stderr)
+    except SystemExit as ending:
+        status = ending.code
+    if "ray" in sys.modules:  # If its head is gone, its own way out waits for a minute, or crashes.
+        sys.stderr.flush()
+        os._exit(bool(status))
+    raise SystemExit(status)
 
 
 def _print_version(wanted: bool) -> None:
@@ -158,7 +165,6 @@ def run(
 ) -> None:
     """Launch a kernel once: in this process from a file, on the server from a server's URL."""
     from kerndex import running
-    from kerndex.service.wire import DEFAULT_DEADLINE
 
     if output:
         spare_source(source, output)

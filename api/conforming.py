@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kerndex.formats.artifact import KernelCallArtifact
+from kerndex.formats.deadlines import check_deadline
 from kerndex.formats.devices import Device
 from kerndex.formats.errors import ArgumentMismatch, Conflict, NotFound, Unavailable
 from kerndex.formats.keys import Name, split_backend
@@ -48,8 +49,9 @@ def conform(
 
     `size` is the most bytes of buffers in a launch, and `deadline` its seconds. `save` is a folder for failing inputs.
     """
-    if not (size > 0 and 0 < deadline <= 86_400):
-        raise ArgumentMismatch("size and deadline must be above 0, and the deadline a day at most")
+    if not size > 0:
+        raise ArgumentMismatch("size must be above 0")
+    deadline = check_deadline(deadline)
     device = _device(backend)
     asked = {"kernels": [*listed(kernels)], "prefix": [*listed(prefix)]}
     subjects = _subjects(vetted(open_source(source, token), trust, None), asked, device)

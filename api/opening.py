@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from kerndex.formats.deadlines import DEFAULT_DEADLINE
 from kerndex.formats.errors import ArgumentMismatch, Unavailable
 from kerndex.formats.keys import Version
 from kerndex.registry.files import File, is_url
@@ -97,7 +98,7 @@ def connect(
     backend: str,
     *,
     token: str | None = None,
-    deadline: float = 30.0,
+    deadline: float = DEFAULT_DEADLINE,
     trust: "Trust" = None,
     shared_memory: bool = True,
 ) -> "Remote":

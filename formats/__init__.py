@@ -1,1 +1,1 @@
-"""What a kernel is: key, contract, geometry, variants and errors. No files, network or devices."""
+"""What a kernel is: key, contract, geometry, variants and errors. It opens no registry, socket or device."""

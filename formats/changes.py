@@ -14,7 +14,7 @@ _NOTES = frozenset({"doc", "checked", "signatures", "reference", "inputs", "deri
 """The fields that no launch depends on."""
 _BUILD = frozenset({"sha256", "size", "entry", "ptx_version", "cuda_version"})
 """Those that a rebuild may change. All others, known or not, are the contract."""
-_SHARED = ("args", "bounds", "where", "in_place", "derivative")
+SHARED = ("args", "bounds", "where", "in_place", "derivative")
 """The part of the contract that all of a kernel's variants have in common."""
 
 
@@ -59,7 +59,7 @@ def compare(old: Sequence[KernelCallArtifact], new: Sequence[KernelCallArtifact]
         counterpart = before.pop((artifact.format, artifact.arch), None)
         kind: Kind
         if not counterpart:
-            fields = _differences(old[0].record, artifact.record, _SHARED) if old else {}
+            fields = _differences(old[0].record, artifact.record, SHARED) if old else {}
             if old and (old[0].format == PIPELINE) != (artifact.format == PIPELINE):
                 fields["format"] = old[0].format, artifact.format
             kind = "contract" if fields else "added"

@@ -41,6 +41,11 @@ class Expansion:
     def __len__(self) -> int:
         return len(self._part)
 
+    @property
+    def work(self) -> int:
+        """The bytes that must be expanded to read it."""
+        return self._part.stop
+
     def __getitem__(self, part: slice) -> "Expansion":
         return Expansion(self._frame, self._part[part])
 

@@ -127,7 +127,7 @@ class Contract:
             if name not in given and arg.is_required:
                 raise ArgumentMismatch(f"{name} is missing")
             if arg.shape is not None:
-                needed = _needed_shape(name, arg.shape, values)
+                needed = needed_shape(name, arg.shape, values)
                 if shapes.setdefault(name, needed) != needed:
                     cause = _cause(arg.shape, values, read_from)
                     raise ArgumentMismatch(f"{name} has shape {given[name]}, but {cause} needs {needed}")
@@ -182,7 +182,7 @@ def check_unique(names: Iterable[str]) -> None:
         seen.add(name)
 
 
-def _needed_shape(name: str, axes: tuple[Expression, ...], values: Mapping[str, int]) -> Shape:
+def needed_shape(name: str, axes: tuple[Expression, ...], values: Mapping[str, int]) -> Shape:
     try:
         shape = tuple([axis.evaluate(values) for axis in axes])
     except ArgumentMismatch as error:

@@ -49,10 +49,6 @@ def choose_derivative(primal: str, known: Iterable[Derivative], kind: str, wrt: 
     raise NotFound(f"{primal} has no {kind}{wanted}{': ' * bool(others)}{others}")
 
 
-def is_differentiable(arg: BufferArg | ScalarArg) -> bool:
-    return not arg.dtype.is_integer and arg.dtype.name != "bool"
-
-
 class Pairing:
     """Tells where each argument of a derivative comes from. The constructor refuses one that has no source."""
 
@@ -60,8 +56,8 @@ class Pairing:
         self.derivative, self.primal, self.own = derivative, primal, own
         self._theirs = {arg.name: arg for arg in primal.args}
         inputs = [arg.name for arg in primal.args if isinstance(arg, ScalarArg) or arg.is_read]
-        varying = [name for name in inputs if is_differentiable(self._theirs[name])]
-        outputs = [arg.name for arg in primal.outputs if is_differentiable(arg)]
+        varying = [name for name in inputs if self._theirs[name].dtype.is_float]
+        outputs = [arg.name for arg in primal.outputs if arg.dtype.is_float]
         for name in (name for name in derivative.wrt if name not in varying):
             cause = f"{name:.80} is not a floating-point input of {derivative.primal}"
             raise InvalidArtifact(f"wrt: {cause}; {suggest(name, varying)}")
@@ -124,8 +120,8 @@ class Pairing:
                 and len({len(each.shape) for each in (arg, theirs) if each.shape is not None}) < 2
             )
         if isinstance(arg, BufferArg):  # The parts of a scalar's cotangent, which the caller adds up.
-            return arg.name in self.results and is_differentiable(arg) and not arg.is_required
+            return arg.name in self.results and arg.dtype.is_float and not arg.is_required
         if isinstance(theirs, BufferArg):  # The seed for one element.
             is_single = theirs.shape is not None and all(axis.to_data() == 1 for axis in theirs.shape)
-            return arg.name in self.seeds and is_differentiable(arg) and (is_single or arg.name in self._elements)
+            return arg.name in self.seeds and arg.dtype.is_float and (is_single or arg.name in self._elements)
         return arg.dtype == theirs.dtype or (arg.dtype.is_integer and theirs.dtype.is_integer)

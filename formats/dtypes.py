@@ -25,6 +25,10 @@ class DType(NamedTuple):
         return self.name[0] in "iu"
 
     @property
+    def is_float(self) -> bool:
+        return not self.is_integer and self.name != "bool"
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The smallest and largest value of an integer type."""
         bits = 8 * self.size

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from kerndex.formats.arguments import BufferArg, ScalarArg
-from kerndex.formats.contract import Contract, Shape
+from kerndex.formats.contract import Contract, Shape, needed_shape
 from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, LimitExceeded, about, suggest
 from kerndex.formats.expressions import Expression
 from kerndex.formats.keys import Name
@@ -67,11 +67,7 @@ def probe_shapes(contract: Contract, stages: Stages, linked: Linked) -> None:
 
 
 def scratch_shapes(stages: Stages, values: Mapping[str, int]) -> dict[str, Shape]:
-    shapes = {name: tuple(axis.evaluate(values) for axis in arg.shape or ()) for name, arg in stages.scratch.items()}
-    for name, shape in shapes.items():
-        if min(shape, default=0) < 0:
-            raise ArgumentMismatch(f"the scratch {name} would have the shape {shape}")
-    return shapes
+    return {name: needed_shape(f"the scratch {name}", arg.shape or (), values) for name, arg in stages.scratch.items()}
 
 
 def check_nesting(name: Name, within: tuple[Name, ...]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from kerndex.formats.arguments import Bounds
-from kerndex.formats.contract import Contract, Shape
+from kerndex.formats.contract import Contract, Shape, needed_shape
 from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.expressions import Expression
 
@@ -66,10 +66,7 @@ def solve(
 def shapes_for(contract: Contract, values: Mapping[str, int]) -> dict[str, Shape]:
     """Of the buffers that have a declared shape. Raises `argument_mismatch` if an extent would be negative."""
     declared = ((name, arg.shape) for name, arg in contract.buffers.items() if arg.shape is not None)
-    shapes = {name: tuple(axis.evaluate(values) for axis in axes) for name, axes in declared}
-    if any(extent < 0 for shape in shapes.values() for extent in shape):
-        raise ArgumentMismatch("an extent is negative")
-    return shapes
+    return {name: needed_shape(name, axes, values) for name, axes in declared}
 
 
 def _within(bounds: Bounds, value: int) -> int:

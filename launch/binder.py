@@ -75,6 +75,15 @@ def make_kernel(executor: Executor, batches: Batches) -> Kernel:
     return cast(Kernel, kernel)
 
 
+def miscalled(names: Sequence[str], by_position: int, left_over: Sequence[str]) -> ArgumentMismatch:
+    """For a call with too many arguments, or with keywords that are `left_over`."""
+    if not left_over:
+        return ArgumentMismatch(f"it takes {len(names)} arguments ({', '.join(names)}), but got {by_position}")
+    if (name := left_over[0]) in names:
+        return ArgumentMismatch(f"{name} is given both by position and by name")
+    return ArgumentMismatch(f"there is no argument {name!r:.80}; {suggest(name, names)}")
+
+
 class Binder:
     """All that a kernel's unrolled function leaves to ordinary code."""
 
@@ -128,16 +137,12 @@ class Binder:
 
     def refuse(self, surplus: Sequence[Any], unknown: Mapping[str, Any]) -> NoReturn:
         names = [arg.name for arg in self._contract.args]
-        if surplus:
-            given = len(names) + len(surplus)
-            raise ArgumentMismatch(f"it takes {len(names)} arguments ({', '.join(names)}), but got {given}")
-        name = next(iter(unknown))
-        if name in self._contract.dimensions:
+        if not surplus and (name := next(iter(unknown))) in self._contract.dimensions:
             raise ArgumentMismatch(f"{name} is not an argument: it is read from the arrays' shapes")
-        raise ArgumentMismatch(f"there is no argument {name!r:.80}; {suggest(name, names)}")
+        raise miscalled(names, len(names) + len(surplus), [] if surplus else [*unknown])
 
     def refuse_twice(self, position: int) -> NoReturn:
-        raise ArgumentMismatch(f"{self._contract.args[position].name} is given both by position and by name")
+        raise miscalled(names := [self._contract.args[position].name], 1, names)
 
     def refuse_moved(self, position: int) -> NoReturn:
         raise ArgumentMismatch(f"{self._contract.args[position].name} has moved since bind(); bind it again")

@@ -1,18 +1,13 @@
 """This machine's devices. Describing them takes neither numpy nor a CUDA context."""
 
-import ctypes
 import importlib
 import os
 import platform
-import resource
-import signal
 from pathlib import Path
 from types import ModuleType
 
 from kerndex.formats.devices import Device, describe_cpu
 from kerndex.formats.errors import Unavailable
-
-_PR_SET_PDEATHSIG = 1
 
 
 def cpu() -> Device:
@@ -22,20 +17,6 @@ def cpu() -> Device:
 def may_have_gpu() -> bool:
     """Judged without touching CUDA."""
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-
-
-def end_with_parent() -> None:
-    """For a process that runs kernels on another's behalf."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Writing a core would hold up the news of a crash.
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:  # Most real-time signals have none.
-        return f"signal {number}"
 
 
 def import_backend(kind: str, part: str = "") -> ModuleType:

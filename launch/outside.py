@@ -83,8 +83,7 @@ class Adapter(Host):
 
     def __init__(self, kind: str, factory: plugins.Factory, index: int) -> None:
         self.kind, self.name = kind, f"{kind}:{index}"
-        with _as(
-            Unavailable,
+        with _or_unavailable(
             f"the {kind} backend{''.join(f' of {each}' for each in plugins.packages(kind)[:1])} does not open",
         ):
             if index >= (count := getattr(factory, "devices", index + 1)):
@@ -101,7 +100,7 @@ class Adapter(Host):
 
     def load(self, artifact: KernelCallArtifact) -> backend.Module:
         payload = artifact.payload
-        with _as(Unavailable, "does not load"):
+        with _or_unavailable("does not load"):
             return _Module(self, artifact.sha256, self.inner.load(payload, artifact.format))
 
 
@@ -179,8 +178,8 @@ def _fault(reply: object, outputs: dict[str, HostArray]) -> str | None:
 
 
 @contextmanager
-def _as(kind: type[Error], subject: str) -> Iterator[None]:
+def _or_unavailable(subject: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise kind(f"{subject}: {error if isinstance(error, Error) else repr(error)!s:.1000}") from error
+        raise Unavailable(f"{subject}: {error if isinstance(error, Error) else repr(error)!s:.1000}") from error

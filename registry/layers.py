@@ -49,7 +49,7 @@ NOTHING_PUSHED = Pushed({}, [], [])
 
 
 class Layers(Source):
-    def __init__(self, base: Reader, pushed: Pushed = NOTHING_PUSHED, former: Reader | None = None) -> None:
+    def __init__(self, base: Reader, pushed: Pushed, former: Reader | None = None) -> None:
         """`former` is the file that `base` has replaced, for clients that got a record from it and want the payload."""
         self.base, self.pushed, self.former = base, pushed, former
         self._only: dict[tuple[str, Version], Segment] = {}

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from kerndex.formats.architectures import portability
+from kerndex.formats.changes import SHARED
 from kerndex.formats.errors import Corrupt, DuplicateArtifact, InvalidArtifact
 from kerndex.formats.keys import Key
 
@@ -22,5 +23,7 @@ def check_neighbours(earlier: "Variant", later: "Variant") -> None:
         raise DuplicateArtifact(f"{later} is given twice")
     if earlier.key[:2] == later.key[:2] and bool(earlier.stages) != bool(later.stages):
         raise DuplicateArtifact(f"{later.key.name} is both a kernel and a pipeline")
-    if earlier.key[:2] == later.key[:2] and earlier.contract.to_data() != later.contract.to_data():
-        raise InvalidArtifact(f"{earlier} and {later} share a version, but differ in args, bounds, where or in_place")
+    if earlier.key[:2] == later.key[:2]:
+        one, other = earlier.to_data(), later.to_data()
+        if differing := [name for name in SHARED if one.get(name) != other.get(name)]:
+            raise InvalidArtifact(f"{earlier} and {later} share a version, but differ in {', '.join(differing)}")

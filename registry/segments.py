@@ -21,7 +21,7 @@ from kerndex.registry.reader import Reader
 from kerndex.registry.writer import write_into
 
 OUTCOMES = ("added", "replaced", "updated", "unchanged")
-"""Of a pushed variant. It is updated if only its doc or signatures are new."""
+"""Of a pushed variant. It is updated if it is new only in what no launch depends on."""
 _NAME = re.compile(r"[0-9]{10}\.kdx")
 _KEPT_OPEN = 256
 

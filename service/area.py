@@ -15,8 +15,8 @@ from kerndex.formats.errors import ArgumentMismatch
 from kerndex.formats.variant import MAX_ALIGNMENT
 from kerndex.launch.arrays import HostArray
 from kerndex.launch.helpers import share_out
+from kerndex.service.memory import SEALS, sealed_memory
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _PIECE = 1 << 20
 _THREADS = min(4, len(os.sched_getaffinity(0)))
 
@@ -44,13 +44,9 @@ def room_for(size: int) -> int:
 
 
 def create(secret: str, size: int) -> int:
-    """A descriptor. It is sealed, since a mapping of a file that shrinks kills its reader."""
     if not re.fullmatch("[0-9a-f]{32}", secret):
         raise ValueError("a secret is 32 hexadecimal digits")
-    descriptor = os.memfd_create(f"kerndex-{secret}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
-    return descriptor
+    return sealed_memory(secret, size)
 
 
 def find(secret: str, size: int, pid: int, number: int) -> Area | None:
@@ -61,7 +57,7 @@ def find(secret: str, size: int, pid: int, number: int) -> Area | None:
         if os.readlink(held := f"/proc/self/fd/{descriptors[0]}") != f"/memfd:kerndex-{secret} (deleted)":
             return None
         descriptors.append(os.open(held, os.O_RDWR))
-        return Area(descriptors[1], size) if fcntl.fcntl(descriptors[1], fcntl.F_GET_SEALS) & _SEALS == _SEALS else None
+        return Area(descriptors[1], size) if fcntl.fcntl(descriptors[1], fcntl.F_GET_SEALS) & SEALS == SEALS else None
     except (OSError, ValueError, TypeError):
         return None
     finally:

@@ -9,9 +9,12 @@ import threading
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kerndex.formats.errors import Corrupt, Error
+
+if TYPE_CHECKING:
+    import asyncio
 
 _LINES_PER_SECOND = 200
 """For each event, so that neither a stranger nor a kernel can fill a disk at speed."""
@@ -103,3 +106,9 @@ def forwarding(level: str, send: Callable[[int, str, dict[str, Any]], None]) -> 
 def _event(handler: logging.Handler, record: logging.LogRecord) -> tuple[str, dict[str, Any]]:
     fields = getattr(record, "fields", None)
     return (record.name, {"message": handler.format(record)}) if fields is None else (str(record.msg), fields)
+
+
+def report_failure(task: "asyncio.Future[Any]") -> None:
+    """A callback for a task that is kept and never awaited, whose failure would otherwise go unseen."""
+    if not task.cancelled() and (error := task.exception()):
+        _logger.error("a task has failed", exc_info=error)

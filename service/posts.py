@@ -16,7 +16,7 @@ class Post(ABC):
     def __init__(self, backend: str, turns: int) -> None:
         self.backend, self.turns = backend, turns
         """`turns` is how many HTTP launches it runs at once."""
-        self.kind, self.index = split_backend(backend)
+        self.kind = split_backend(backend)[0]
         self.has_started = False
         self.failure: Error | None = None
         """Why workers cannot start."""
@@ -46,13 +46,10 @@ class Site(Protocol):
     """For when posts come, go, fail or recover."""
 
     def posts(self, kind: str, index: int | None) -> Sequence[Post]:
-        """At least one. No index means any device."""
+        """At least one, or it raises why there is none. No index means any device."""
 
     def backends(self) -> Mapping[str, Sequence[Post]]:
         """By kind, those that the site is expected to have or has had."""
-
-    def vacancy(self, kind: str) -> str:
-        """Why one of those has no post."""
 
     async def workers(self) -> list[dict[str, Any]]:
         """As /v1/workers has them."""

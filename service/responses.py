@@ -22,6 +22,11 @@ class Answer(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     body: bytes | memoryview | Expansion = b""
 
+    @property
+    def work(self) -> int:
+        """The bytes that are handled to send its body."""
+        return self.body.work if isinstance(self.body, Expansion) else len(self.body)
+
     def whole(self, more: Sequence[tuple[bytes, bytes]] = ()) -> bytes:
         """As HTTP/1.1 has it, with `more` headers."""
         lines = b"\r\n".join(map(b": ".join, [*self.headers, *more]))

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from kerndex.formats.errors import ArgumentMismatch, Unauthorized, Unavailable
-from kerndex.registry.remote.routes import is_loopback
+from kerndex.registry.remote.routes import bracketed, family_of, is_loopback
 from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import log
@@ -43,7 +43,7 @@ def serve(path: Path, host: str, port: int, settings: Settings, announce: Callab
     keeper = Keeper(path, settings.trusted, is_shared=settings.processes > 1)
     listeners, holdings = _listen(host, port, settings.processes), keeper.holdings
     site = _site(holdings, settings)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listeners[0].getsockname()[1]}"
+    url = f"http://{bracketed(host)}:{listeners[0].getsockname()[1]}"
     announce(url, keys := holdings.count_keys())
     facts = {
         "url": url,
@@ -96,7 +96,7 @@ def _within_descriptors(settings: Settings) -> Settings:
 
 def _listen(host: str, port: int, count: int) -> list[socket.socket]:
     """Linux shares new connections evenly among the listeners on one port."""
-    create = partial(socket.create_server, family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048)
+    create = partial(socket.create_server, family=family_of(host), backlog=2048)
     try:
         # Alone at first, or else a second server would share the port of the first without a word.
         listeners = [create((host, port))]

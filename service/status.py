@@ -1,11 +1,10 @@
 """A page of memory on which a worker shows its supervisor what it is doing and has done, at little cost to a launch."""
 
-import fcntl
 import mmap
-import os
 from itertools import count
 
 from kerndex.formats.errors import Error
+from kerndex.service.memory import sealed_memory
 
 _slots = count()
 
@@ -38,12 +37,7 @@ _SIZE = 8 * SLOTS + _NAME_SIZE
 
 
 def create_page() -> int:
-    descriptor = os.memfd_create("kerndex-status", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, _SIZE)
-    # A worker that shrank it would kill the server at its next look.
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    os.lseek(descriptor, 0, os.SEEK_END)  # Where a stray write() fails.
-    return descriptor
+    return sealed_memory("status", _SIZE)
 
 
 class Page:

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import math
 import re
 import socket
 import struct
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
-from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
+from kerndex.formats.errors import Error, LimitExceeded, Overloaded
 
 if TYPE_CHECKING:
     from kerndex.formats.variant import Variant
@@ -36,18 +35,16 @@ POLL_SECONDS = 100e-6
 SHORT_WAIT = 3
 """After a wait of more than this many times as long, it does not poll: the machine is busy, or the peer is slow."""
 
-DEFAULT_DEADLINE = 30.0
-MAX_DEADLINE = 86_400.0
 LOAD_DEADLINE = 60.0
 """Loading may compile PTX, so it gets at least this long."""
 
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
-def frame(header: Any, body_size: int = 0) -> bytes:
-    """A frame, up to its body."""
+def frame(header: Any) -> bytes:
+    """One without a body."""
     packed: bytes = msgpack.packb(header)
-    return PREFIX.pack(len(packed), body_size) + packed
+    return PREFIX.pack(len(packed), 0) + packed
 
 
 def stamped(variant: "Variant") -> str:
@@ -82,15 +79,3 @@ def keep_alive(sock: socket.socket) -> None:
 def accept_key(key: bytes) -> str:
     """RFC 6455's answer to a Sec-WebSocket-Key. Proxies check it before they open a tunnel."""
     return base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID, usedforsecurity=False).digest()).decode()
-
-
-def check_deadline(deadline: Any) -> float:
-    try:
-        seconds = float(deadline)
-    except (TypeError, ValueError, OverflowError):
-        seconds = math.nan
-    if not 0 < seconds <= MAX_DEADLINE:
-        raise ArgumentMismatch(
-            f"deadline is {deadline!r:.40}, but must be seconds, above 0 and up to {MAX_DEADLINE:.0f}"
-        )
-    return seconds

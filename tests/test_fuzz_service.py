@@ -17,7 +17,7 @@ from support import floats, refused, serving, thorough, write
 import kerndex
 from kerndex.registry import layout
 from kerndex.service.channel import Channel
-from kerndex.service.wire import MAX_REQUEST_HEADER, PREFIX, frame
+from kerndex.service.wire import MAX_REQUEST_HEADER, PREFIX
 
 NUMBERS = st.sampled_from([0, 1, 2, 3, -1, 8, 255, 2**31, 2**32, 2**62, 2**63, 2**64 - 1, -(2**63)])
 WORDS = ["launch", "kernel", "put", "zeros", "read", "write", "shape", "dtype", "data", "f32", "u8", "bf16", "", "\0"]
@@ -135,7 +135,7 @@ def test_any_reply_gives_the_client_a_result_or_a_kerndex_error(remote, header, 
     ours, theirs = socket.socketpair()
     real, link._channel, link._trusted_until = link._channel, Channel(ours), float("inf")
     with ours, theirs, suppress(kerndex.Error):
-        theirs.sendall(frame(header, len(body)) + body)
+        theirs.sendall(PREFIX.pack(len(packed := msgpack.packb(header)), len(body)) + packed + body)
         theirs.shutdown(socket.SHUT_WR)
         assert scale(floats(1), a=1).tobytes() == body[:4]
     link._channel = real

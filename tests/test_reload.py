@@ -121,3 +121,18 @@ def test_the_operator_hears_when_a_push_overrides_the_file_or_its_removal_leaves
         eventually(lambda: server.metric("stale") and server.events("push_removed"))
         pushed(server, (b"second", {}), rebuilt=True)
         assert server.metric("stale") == 0
+
+
+def test_a_pipeline_whose_stage_has_gone_fails_only_its_own_launches(tmp_path):
+    kerndex.build([writing(tmp_path, 1, "gone"), writing(tmp_path, 2)], path := tmp_path / "live.kdx")
+    with serving(path) as server, kerndex.connect(server.url, "cpu") as remote:
+        stale, sound = (
+            remote.pipeline(args=["y: out i32[1]"], stages=[{"kernel": f"{name}.v1", "args": {"y": "y"}}])
+            for name in ("gone", "k")
+        )
+        kerndex.build(writing(tmp_path, 2), path)
+        eventually(lambda: server.events("reloaded"))
+        remote.link.drop()
+        assert sound()[0] == 2
+        with refused("not_found", "gone"):
+            stale()

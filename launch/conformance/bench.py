@@ -18,7 +18,7 @@ from kerndex.launch.conformance.cases import Case
 from kerndex.launch.conformance.probing import Point
 from kerndex.launch.conformance.worker import Outcome, Program
 from kerndex.launch.local import LocalSession
-from kerndex.launch.machine import end_with_parent
+from kerndex.launch.processes import end_with_parent
 from kerndex.registry.source import Source
 
 

@@ -20,10 +20,10 @@ def element(name: str, array: HostArray, flat: int) -> str:
 def mismatch(name: str, dtype: DType, actual: HostArray, expected: HostArray, within: Reference) -> str | None:
     """Integers must be equal. A float may be `ulp` floats away or `atol` apart; NaN matches only NaN."""
     ours, theirs = as_words(actual), as_words(expected)
-    is_float, first, wrong = not dtype.is_integer and dtype.name != "bool", None, 0
+    first, wrong = None, 0
     for start in range(0, len(ours), _CHUNK):
         differing = start + np.flatnonzero(ours[start : start + _CHUNK] != theirs[start : start + _CHUNK])
-        if is_float and len(differing):
+        if dtype.is_float and len(differing):
             differing = differing[~_are_close(actual.reshape(-1)[differing], expected.reshape(-1)[differing], within)]
         first, wrong = int(differing[0]) if first is None and len(differing) else first, wrong + len(differing)
     if first is None:
@@ -31,7 +31,7 @@ def mismatch(name: str, dtype: DType, actual: HostArray, expected: HostArray, wi
     one, other = (array.reshape(-1)[first : first + 1] for array in (actual, expected))
     shown = [ours[first], theirs[first]] if dtype.name == "bool" else [one[0], other[0]]
     apart = ""
-    if is_float and np.isfinite(one.astype(np.float64) + other.astype(np.float64))[0]:
+    if dtype.is_float and np.isfinite(one.astype(np.float64) + other.astype(np.float64))[0]:
         apart = f", {int(_distance(one, other)[0]):,} ulp away (allowed: {within.ulp} ulp, or {within.atol:g})"
     others = f"; {wrong:,} of {len(ours):,} elements are wrong" * (wrong > 1)
     return f"{element(name, actual, first)} is {shown[0]!s}, but the reference gives {shown[1]!s}{apart}{others}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from kerndex.formats.derivatives import Pairing, is_differentiable
+from kerndex.formats.derivatives import Pairing
 from kerndex.formats.trials import Range
 from kerndex.formats.variant import Variant
 from kerndex.launch.arrays import HostArray, numpy_dtype
@@ -44,7 +44,7 @@ class Point:
             for name, value in data.arguments(variant, case).items()
         }
         self._shapes = case_shapes(contract, variant.inputs, case.sizes)
-        self._outputs = [arg.name for arg in contract.outputs if is_differentiable(arg)]
+        self._outputs = [arg.name for arg in contract.outputs if arg.dtype.is_float]
         after = self._launch(primal, self._given)
         self._call = {
             **case.sizes,

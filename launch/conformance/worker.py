@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.launch.conformance.cases import Case
-from kerndex.launch.machine import signal_name
+from kerndex.launch.processes import explain_exit
 
 _LOAD_SECONDS = 120.0
 _SECONDS_PER_BYTE = 1e-7
@@ -85,8 +85,6 @@ class Worker:
         except (EOFError, OSError):
             code = self._process.wait()
             self.close()
-            return Outcome(
-                "crashed", f"it ended its process with {signal_name(-code) if code < 0 else f'status {code}'}"
-            )
+            return Outcome("crashed", explain_exit(code, "its process"))
         self.close()
         return Outcome("deadline", f"it ran for more than {seconds:.3g} s")

@@ -8,7 +8,6 @@ import torch
 
 from kerndex.formats.arguments import BufferArg, ScalarArg
 from kerndex.formats.contract import Contract, Shape
-from kerndex.formats.derivatives import is_differentiable
 from kerndex.formats.errors import ArgumentMismatch, Error, Unavailable, about
 from kerndex.formats.variant import Variant
 from kerndex.launch.binder import Kernel
@@ -33,7 +32,7 @@ class Functional:
             raise ArgumentMismatch(f"{self.name} writes no buffer, so as an operator it would have no result")
         self.params = _parameters(contract)
         self.names = [arg.name for arg in self.params]
-        self.floats = [i for i, arg in enumerate(self.params) if isinstance(arg, ScalarArg) and is_differentiable(arg)]
+        self.floats = [i for i, arg in enumerate(self.params) if isinstance(arg, ScalarArg) and arg.dtype.is_float]
         self._buffers = [(i, arg) for i, arg in enumerate(self.params) if isinstance(arg, BufferArg)]
         self._integers = [(i, arg.name) for i, arg in enumerate(self.params) if arg.name in contract.dimensions]
         is_told = any(arg.is_required for _, arg in self._buffers)

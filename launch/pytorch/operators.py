@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from kerndex.formats.arguments import BufferArg, ScalarArg
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.derivatives import Pairing
-from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about, suggest
+from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, about
 from kerndex.formats.signing import terms_digest
+from kerndex.launch.binder import miscalled
 from kerndex.launch.pytorch.functional import Functional
 from kerndex.launch.pytorch.gradients import Gradients, Operator, Paired
 from kerndex.registry.source import Source
@@ -118,13 +119,10 @@ def _function(name: str, functional: Functional, gradients: Gradients) -> Operat
     with_tensors = _define(f"{name}_tensors", functional, gradients, "Tensor") if floats else plain
 
     def refuse(given: int, unknown: list[str]) -> None:
-        if not unknown:
-            raise ArgumentMismatch(f"{title}: it takes {len(names)} arguments ({', '.join(names)}), but got {given}")
-        if unknown[0] in names:
-            raise ArgumentMismatch(f"{title}: {unknown[0]} is given both by position and by name")
-        if unknown[0] in functional.contract.buffers:
-            raise ArgumentMismatch(f"{title}: {unknown[0]} is an output, which an operator returns and does not take")
-        raise ArgumentMismatch(f"{title}: there is no argument {unknown[0]!r:.80}; {suggest(unknown[0], names)}")
+        with about(title):
+            if unknown and unknown[0] in functional.contract.buffers and unknown[0] not in names:
+                raise ArgumentMismatch(f"{unknown[0]} is an output, which an operator returns and does not take")
+            raise miscalled(names, given, unknown)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *[kwargs.pop(each, None) for each in names[len(args) :]]]

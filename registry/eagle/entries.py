@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from kerndex.formats.arguments import BufferArg, ScalarArg
-from kerndex.formats.derivatives import is_differentiable
 from kerndex.formats.dtypes import U32_MAX
 from kerndex.formats.expressions import parse_expression
 from kerndex.registry.eagle.bundle import Plugin
@@ -28,7 +27,7 @@ def contract(args: Collection[Arg], roles: Collection[Roles]) -> dict[str, Any]:
     accesses = {each.sidecar.exec_access for each in roles}
     # Nothing tells which integers are indices, or into what. 0 is the likeliest to be a valid one.
     most = 8 if accesses == {"sample_local"} else 0
-    inputs = {arg.name: {"min": -2, "max": 2} for arg in args if is_differentiable(arg)}
+    inputs = {arg.name: {"min": -2, "max": 2} for arg in args if arg.dtype.is_float}
     inputs |= {arg.name: {"min": 0, "max": most} for arg in args if arg.dtype.is_integer}
     inputs |= {"fused_steps": {"min": 1, "max": 4}} if "fused_steps" in inputs else {}
     named = dimensions(args, lanes)

@@ -30,7 +30,7 @@ class PushReport(NamedTuple):
     added: int
     replaced: int
     updated: int
-    """Those whose doc or signatures alone were new."""
+    """Those that were new only in what no launch depends on, such as a doc or a signature."""
     unchanged: int
 
 

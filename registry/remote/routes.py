@@ -4,6 +4,7 @@ import base64
 import http.client
 import ipaddress
 import os
+import socket
 import ssl
 from collections.abc import Callable
 from typing import NamedTuple
@@ -44,7 +45,7 @@ class Address(NamedTuple):
 
     @property
     def authority(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
+        host = bracketed(self.host)
         return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
 
     @property
@@ -116,3 +117,12 @@ def _proxy_for(address: Address) -> Address | None:
 def check_token(token: object, name: str) -> None:
     if not (isinstance(token, str) and token.isascii() and token.isprintable()):
         raise ArgumentMismatch(f"{name} must be printable ASCII")
+
+
+def bracketed(host: str) -> str:
+    """As a URL has it."""
+    return f"[{host}]" if ":" in host else host
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

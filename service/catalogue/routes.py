@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from kerndex.formats.signing import signers
 from kerndex.service.catalogue.snippets import snippets
 from kerndex.service.holdings import Holdings
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.web.requests import respond
 
 

@@ -111,8 +111,8 @@ class Link:
     def compose(self, name: str, record: Any) -> int:
         """Returns the device's units."""
         with self.lock:
-            units: int = self._exchange(operation := ("pipeline", name, record), (), (), True)
-            self._composed[name] = operation
+            units: int = self._exchange(("pipeline", name, record), (), (), True)
+            self._composed[name] = "remember", name, record
             self._loaded.add(name)
             return units
 

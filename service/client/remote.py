@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from kerndex.formats.contract import Shape
+from kerndex.formats.deadlines import check_deadline
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Error, Unreachable
 from kerndex.formats.keys import Version, split_backend, split_name
@@ -44,7 +45,7 @@ class Remote(Session):
         keys = trusted_keys(trust)
         self._trusted = Trusting(ServedSource(url, token), keys) if keys else None
         self._endpoint = Endpoint(url, token)
-        self.link = Link(self._endpoint, backend, wire.check_deadline(deadline), shared_memory)
+        self.link = Link(self._endpoint, backend, check_deadline(deadline), shared_memory)
         self._another = partial(Remote, url, backend, token, deadline, trust, shared_memory)
         self._spreads: weakref.WeakSet[Spread] = weakref.WeakSet()
         self._spares: list[Remote] | None = []

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable
+from contextlib import closing
 from importlib.metadata import version
 from typing import Any
 
@@ -60,10 +61,9 @@ class _Session:
         watch = asyncio.create_task(site.keep_watch())
         try:
             await self._open(server[0])
-            with forwarding(terms["level"], self._log):
+            with closing(self._server), forwarding(terms["level"], self._log):
                 await asyncio.shield(self._server.ended)
         finally:
-            self._server.close()
             await site.close()
             watch.cancel()
 

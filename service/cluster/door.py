@@ -9,6 +9,7 @@ from collections.abc import Awaitable
 from hashlib import sha256
 
 from kerndex.formats.errors import Unauthorized, Unreachable
+from kerndex.registry.remote.routes import family_of
 from kerndex.service.responses import turn_away
 
 TICKET_SECONDS = 10.0
@@ -26,7 +27,7 @@ def path(ticket: str) -> str:
 
 async def knock(host: str, port: int, ticket: str, key: bytes = b"-") -> socket.socket:
     """Send the request. The answer is left to be read."""
-    loop, sock = asyncio.get_running_loop(), socket.socket(_family(host))
+    loop, sock = asyncio.get_running_loop(), socket.socket(family_of(host))
     with contextlib.ExitStack() as failing:
         failing.enter_context(sock).setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -34,14 +35,15 @@ async def knock(host: str, port: int, ticket: str, key: bytes = b"-") -> socket.
             await asyncio.wait_for(loop.sock_connect(sock, (host, port)), TICKET_SECONDS)
             sock.send(b"GET %s HTTP/1.1\r\nSec-WebSocket-Key: %s\r\n\r\n" % (path(ticket).encode(), key))
         except OSError as error:
-            raise Unreachable(f"cannot reach the node at {host} port {port}: {error or 'it does not answer'}") from None
+            cause = str(error) or "it does not answer"
+            raise Unreachable(f"cannot reach the node at {host} port {port}: {cause}") from None
         failing.pop_all()
     return sock
 
 
 class Door:
     def __init__(self, host: str) -> None:
-        self._listener = socket.create_server((host, 0), family=_family(host))
+        self._listener = socket.create_server((host, 0), family=family_of(host))
         self._listener.setblocking(False)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
@@ -97,7 +99,3 @@ async def _read_head(client: socket.socket) -> bytes:
             return b""
         head += more
     return head
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,6 +1,5 @@
 """Joins a Ray cluster that is already running."""
 
-import atexit
 import logging
 from functools import partial
 
@@ -22,7 +21,6 @@ def join(address: str, holdings: Holdings, settings: Settings) -> Site:
         raise Unavailable(f"--ray needs Ray, which kerndex's ray extra installs: {error}") from None
     from kerndex.service.cluster.site import Cluster
 
-    atexit.unregister(ray.shutdown)  # The cluster sees this process go.
     try:
         aside(partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False)).result(_SECONDS)
     except Exception as error:

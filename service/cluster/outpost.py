@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerndex.formats.errors import Error, Unreachable
+from kerndex.registry.remote.routes import bracketed
 from kerndex.service import wire
 from kerndex.service.cluster import door
 from kerndex.service.cluster.relay import relaying
@@ -79,7 +80,7 @@ class _Post(Post):
     async def attend(self, client: socket.socket, deadline: float, key: bytes) -> None:
         ticket, (host, port) = await self._peer.call("issue"), self._outpost.address
         if self._outpost.is_direct:
-            location = f"http://{f'[{host}]' if ':' in host else host}:{port}{door.path(ticket)}".encode()
+            location = f"http://{bracketed(host)}:{port}{door.path(ticket)}".encode()
             headers = {b"location": location, b"content-length": b"0", b"cache-control": b"no-store"}
             say(client, Answer(307, [*headers.items(), (b"connection", b"close")]))
             client.close()

@@ -16,7 +16,7 @@ from kerndex.service.cluster.actor import KerndexActor
 from kerndex.service.cluster.outpost import Outpost
 from kerndex.service.cluster.threads import aside
 from kerndex.service.holdings import Holdings
-from kerndex.service.logs import current_level, log
+from kerndex.service.logs import current_level, log, report_failure
 from kerndex.service.metrics import Ledger
 from kerndex.service.posts import Post
 from kerndex.service.settings import Settings
@@ -48,6 +48,8 @@ class Cluster:
         self._trouble: dict[str, str] = {}
         """Why the latest actor of a kind could not be used."""
         self._ledger, self._lost, self._is_draining = Ledger(), Counter({"cpu": 0}), False
+        self._kinds = {*_RESOURCES}
+        """Those that the cluster has had resources for; until it has told, all."""
         self._create = ray.remote(max_restarts=-1, max_task_retries=-1, scheduling_strategy="SPREAD")(KerndexActor)
 
     def posts(self, kind: str, index: int | None) -> list[Post]:
@@ -57,15 +59,15 @@ class Cluster:
         host = "cuda" if kind == "cuda" else "cpu"  # Another package's backend runs beside the CPU's.
         if manned := [outpost for outpost in self._manned[host] if not outpost.peer.loss]:
             return [outpost.post(f"{kind}:{index}" if index else kind) for outpost in manned]
-        if host not in self._lost:
+        if host not in self._kinds:
             raise Unavailable("the Ray cluster has no GPU")
-        raise Overloaded(self.vacancy(host))
+        raise Overloaded(self._vacancy(host))
 
     def backends(self) -> dict[str, list[Post]]:
         kinds = [kind for kind, seats in self._seats.items() if seats] or ["cpu"]
         return {kind: [outpost.post(kind) for outpost in self._manned[kind]] for kind in kinds}
 
-    def vacancy(self, kind: str) -> str:
+    def _vacancy(self, kind: str) -> str:
         lack = "Ray is starting an actor, or has no free {} for one" if self._seats[kind] else "the cluster has no {}"
         return f"there is no {kind} worker: {self._trouble.get(kind, lack.format(_RESOURCES[kind]))}"
 
@@ -108,6 +110,7 @@ class Cluster:
         for kind, name in _RESOURCES.items():
             total = sum(int(node["Resources"].get(name, 0)) for node in nodes if node["Alive"])
             self._resize(kind, min(total, self._settings.workers or total))
+        self._kinds = {*self._lost}
 
     def _resize(self, kind: str, wanted: int) -> None:
         """An actor that no node has room for is given up, or it would make an autoscaler add one."""
@@ -115,6 +118,7 @@ class Cluster:
         for _ in range(0 if self._is_draining else wanted - len(seats)):
             seats.append(seat := _Seat(kind))
             seat.task = asyncio.create_task(self._keep(seat))
+            seat.task.add_done_callback(report_failure)
             self._lost[kind] += 0
         for seat in [seat for seat in seats if not seat.outpost][: max(len(seats) - wanted, 0)]:
             seats.remove(seat)
@@ -131,7 +135,7 @@ class Cluster:
         while not self._is_draining:
             try:
                 await self._hold_session(seat)
-            except (Error, ray.exceptions.RayError) as error:
+            except (Error, OSError, ray.exceptions.RayError) as error:
                 cause = self._trouble[seat.kind] = _last_line(error)
                 log(logging.ERROR, "actor_failed", backend=seat.kind, cause=cause, retry_in=_RETRY)
                 self._dismiss(seat)

@@ -1,7 +1,8 @@
 """The few numbers that all of a server's processes must see alike, in memory that they share."""
 
 import mmap
-import os
+
+from kerndex.service.memory import sealed_memory
 
 
 class Board:
@@ -9,7 +10,7 @@ class Board:
         """Without `descriptor`, a new one."""
         size = 8 * (1 + processes)
         if descriptor is None:
-            os.ftruncate(descriptor := os.memfd_create("kerndex-board"), size)
+            descriptor = sealed_memory("board", size)
         cells = memoryview(mmap.mmap(descriptor, size)).cast("q")
         self.descriptor = descriptor
         self.generation = cells[:1]

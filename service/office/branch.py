@@ -12,7 +12,7 @@ from typing import Any, cast
 import msgpack
 
 from kerndex.formats.errors import Overloaded
-from kerndex.launch.machine import end_with_parent
+from kerndex.launch.processes import end_with_parent
 from kerndex.registry.files import Draft
 from kerndex.registry.layers import Layers
 from kerndex.registry.reader import Reader

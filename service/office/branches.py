@@ -15,6 +15,7 @@ import msgpack
 import uvloop
 
 from kerndex.formats.errors import Error
+from kerndex.launch.processes import explain_exit
 from kerndex.registry.files import Draft
 from kerndex.registry.layers import Layers
 from kerndex.registry.snapshot import Snapshot
@@ -27,7 +28,6 @@ from kerndex.service.office.keeper import Keeper, storing
 from kerndex.service.peer import Peer
 from kerndex.service.posts import Site
 from kerndex.service.settings import Limits
-from kerndex.service.supervision.process import explain_exit
 from kerndex.service.tally import Row, Tally, rows
 
 _PREPARING_SECONDS = 60.0

@@ -86,7 +86,7 @@ class Dispatcher:
     def readiness(self) -> tuple[bool, dict[str, str]]:
         """Ready if every backend that the site has can launch; and a word on each backend."""
         backends = self._site.backends()
-        words = {kind: self._trouble(kind, posts) or "ready" for kind, posts in backends.items()}
+        words = {kind: self._trouble(kind) or "ready" for kind in backends}
         absent = (kind for kind, posts in backends.items() if posts and all(post.is_absent for post in posts))
         return {*(words[kind] for kind in words.keys() - {*absent})} <= {"ready"}, words
 
@@ -95,12 +95,14 @@ class Dispatcher:
         is_why = post.failure is not None and str(post.failure) == str(error)
         return is_why and not all(each.failure for each in self._site.posts(*wish))
 
-    def _trouble(self, kind: str, posts: Sequence[Post]) -> str | None:
+    def _trouble(self, kind: str) -> str | None:
         """Why a launch would not be served now."""
         if self.is_draining:
             return wire.STOPPING
-        if not posts:
-            return self._site.vacancy(kind)
+        try:
+            posts = self._site.posts(kind, None)
+        except Error as error:
+            return str(error)
         for post in _sound(posts):
             if post.failure or not post.has_started:
                 return str(post.failure or "starting")

@@ -5,45 +5,19 @@ import contextlib
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
 from kerndex.formats.errors import Error, Overloaded
 from kerndex.registry.files import Draft
 from kerndex.service import metrics
 from kerndex.service.budget import Budget
-from kerndex.service.logs import log
+from kerndex.service.logs import log, report_failure
 from kerndex.service.office.dispatcher import Dispatcher
 from kerndex.service.office.keeper import Keeper
 from kerndex.service.posts import Site
 from kerndex.service.responses import turn_away
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Row, Tally, rows
-
-
-class Office(Protocol):
-    """As the routes see it, from the same process or from another."""
-
-    async def launch(self, backend: str, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes: ...
-
-    def connect(self, client: socket.socket, backend: str, deadline: float, key: bytes) -> None:
-        """Take over the socket of an upgrade, which is still to be answered."""
-
-    async def publish(self, draft: Draft, rebuilt: bool) -> dict[str, int]: ...
-
-    async def refusal(self) -> str | None:
-        """Why the file on disk is not the one being served."""
-
-    async def workers(self) -> dict[str, Any]: ...
-
-    async def readiness(self) -> dict[str, str]:
-        """Raises `overloaded` if it is not ready."""
-
-    async def metrics(self) -> bytes: ...
-
-    async def start(self) -> None: ...
-
-    async def stop(self, requests: asyncio.Future[Any], is_forced: Callable[[], bool]) -> None:
-        """Drain. `requests` is done once every HTTP request has been answered."""
 
 
 class HeadOffice:
@@ -97,7 +71,9 @@ class HeadOffice:
         return metrics.render(row for part in (own, *parts) for row in part)
 
     async def start(self) -> None:
-        self._tasks |= {asyncio.create_task(each.keep_watch()) for each in (self._site, self._keeper)}
+        for part in (self._site, self._keeper):
+            self._tasks.add(task := asyncio.create_task(part.keep_watch()))
+            task.add_done_callback(report_failure)
 
     async def stop(self, requests: asyncio.Future[Any], is_forced: Callable[[], bool]) -> None:
         log(logging.INFO, "draining", seconds=self._limits.drain)

@@ -60,7 +60,10 @@ class Keeper:
                 raise error.with_status(422) from None
             async with self.changing:
                 outcomes, files = await aside(self._segments.publish, self.holdings.layers.base, draft, upload, rebuilt)
-                await self._take_segments()
+                try:
+                    await self._take_segments()
+                except OSError as error:
+                    raise Unavailable(f"the push is stored, but cannot be served yet: {error.strerror}") from None
         report = {name: outcomes[name] for name in OUTCOMES}
         log(logging.INFO, "pushed", **report, files=files)
         return report
@@ -115,7 +118,7 @@ class Keeper:
         layers = self.holdings.layers
         try:
             overridden = await self.holdings.aside(check_base, base, layers.pushed)
-        except Error as error:
+        except (Error, OSError) as error:
             self._waiting = base if isinstance(error, Conflict) else None
             self._refuse(error)
             return

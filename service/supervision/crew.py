@@ -72,7 +72,7 @@ class Crew(Post):
             self.replenish()
             return worker
         if self._closed or (self.failure and monotonic() < self._retry_at):
-            raise Error.from_problem((self.failure or Overloaded(wire.STOPPING)).to_problem())
+            raise self._refusal()
         waiter: asyncio.Future[WorkerProcess] = asyncio.get_running_loop().create_future()
         self._waiting.append(waiter)
         self.replenish()
@@ -105,7 +105,7 @@ class Crew(Post):
 
     async def close(self) -> None:
         self._closed = True
-        self._refuse_waiting(Overloaded(wire.STOPPING))
+        self._refuse_waiting()
         await asyncio.sleep(0)  # For a start that has not spawned yet.
         for worker in self.workers:
             worker.kill("shutdown", Overloaded(wire.STOPPING))
@@ -144,24 +144,27 @@ class Crew(Post):
             self.on_change()
 
     def _failed(self, error: Exception) -> None:
-        is_absent = isinstance(error, Unavailable) and not self.has_started
-        wait = _LAST_RETRY if is_absent else min(_FIRST_RETRY * 2 ** min(self._failures, 16), _LAST_RETRY)
-        failure = (
-            Unavailable(str(error)) if is_absent else Overloaded(f"a {self.backend} worker could not start: {error}")
-        )
-        self.failure, self._failures, self._retry_at = failure, self._failures + 1, monotonic() + wait
-        if is_absent:
+        self.failure = Unavailable(str(error)) if isinstance(error, Unavailable) else None
+        if not self.is_absent:
+            self.failure = Overloaded(f"a {self.backend} worker could not start: {error}")
+        wait = _LAST_RETRY if self.is_absent else min(_FIRST_RETRY * 2 ** min(self._failures, 16), _LAST_RETRY)
+        self._failures, self._retry_at = self._failures + 1, monotonic() + wait
+        if self.is_absent:
             log(logging.INFO, "backend_absent", backend=self.backend, cause=str(error))
         else:
             self._roll.starts[self.kind, "failed"] += 1
             log(logging.ERROR, "worker_start_failed", backend=self.backend, cause=str(error), retry_in=wait)
-        self._refuse_waiting(failure)
+        self._refuse_waiting()
         self.on_change()
 
-    def _refuse_waiting(self, error: Error) -> None:
+    def _refuse_waiting(self) -> None:
         for waiter in self._waiting:
             if not waiter.done():
-                waiter.set_exception(Error.from_problem(error.to_problem()))
+                waiter.set_exception(self._refusal())
+
+    def _refusal(self) -> Error:
+        """A new one for each call, which will add to its text."""
+        return Error.from_problem(self.failure.to_problem()) if self.failure else Overloaded(wire.STOPPING)
 
     def _forget(self, worker: WorkerProcess) -> None:
         self.workers.remove(worker)

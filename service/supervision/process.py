@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from kerndex.formats.artifact import KernelCallArtifact
 from kerndex.formats.errors import DeadlineExceeded, Error, KernelCrashed, Overloaded
 from kerndex.formats.keys import split_backend
-from kerndex.launch.machine import signal_name
+from kerndex.launch.processes import explain_exit
 from kerndex.service import status, wire
 from kerndex.service.framing import Frames
 from kerndex.service.logs import note_damage
@@ -246,11 +246,3 @@ class WorkerProcess:
 def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:
     near, far = socket.socketpair()
     return ours.enter_context(near), theirs.enter_context(far)
-
-
-def explain_exit(code: int, subject: str) -> str:
-    if code >= 0:
-        return f"{subject} exited with status {code}"
-    name = signal_name(-code)
-    hint = "by someone else, or for lack of memory" if name == "SIGKILL" else signal.strsignal(-code)
-    return f"{subject} was killed by {name} ({hint})"

@@ -53,9 +53,6 @@ class Supervisor:
         ]
         return {kind: self.posts(kind, None) for kind in kinds}
 
-    def vacancy(self, kind: str) -> str:
-        return f"there is no {kind} device"
-
     async def workers(self) -> list[dict[str, Any]]:
         node, facts = self._node or socket.gethostname(), ("index", "device", "pid", "state")
         living = (each for each in self._workers() if each.state != "ended")

@@ -14,7 +14,7 @@ from kerndex.service import responses, wire
 from kerndex.service.catalogue.routes import add_catalogue_routes
 from kerndex.service.holdings import Holdings
 from kerndex.service.metrics import CONTENT_TYPE
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
 from kerndex.service.web import models, requests

@@ -9,7 +9,7 @@ from kerndex.formats.compression import MAX_WINDOW, Expansion
 from kerndex.formats.errors import Error
 from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.responses import PIECE, Answer, problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
@@ -56,7 +56,7 @@ class Front:
                 await send_counted({"type": "http.response.body", "body": answer.body})
 
     def answer(self, method: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> Answer | None:
-        """None leaves the request to FastAPI."""
+        """A refusal or a payload. None leaves the request to its route."""
         if refusal := self._guard.refusal(path, headers):
             return problem(refusal)
         self._catch_up()
@@ -77,7 +77,7 @@ class Front:
         with self.budget.share() as share:
             if isinstance(body, Expansion):
                 try:
-                    share.check(cost := min(len(body), MAX_WINDOW))
+                    share.check(cost := min(body.work, MAX_WINDOW))
                     share.resize(cost)
                 except Error as error:
                     self._tally.refused("buffered")

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from kerndex.formats.errors import Error, Overloaded
 from kerndex.service import bodies, wire
 from kerndex.service.holdings import Holdings
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.responses import Answer, problem
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally

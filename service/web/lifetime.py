@@ -9,7 +9,7 @@ import uvicorn
 
 from kerndex.service.budget import Budget
 from kerndex.service.holdings import Holdings
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
 from kerndex.service.web.app import create_app

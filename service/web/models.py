@@ -1,4 +1,4 @@
-"""The shapes of HTTP requests and answers."""
+"""The shapes of HTTP answers."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ class Plan(BaseModel):
 class Pushed(BaseModel):
     added: int
     replaced: int
-    updated: int = Field(description="Variants whose doc or signatures alone were new")
+    updated: int = Field(description="Variants that were new only in what no launch depends on, such as a doc")
     unchanged: int
 
 

@@ -8,14 +8,14 @@ from itertools import groupby
 from fastapi import FastAPI, Request, Response
 
 from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
-from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
+from kerndex.formats.errors import ArgumentMismatch, Error
 from kerndex.formats.media import REGISTRY
 from kerndex.registry.files import Draft
 from kerndex.service import wire
 from kerndex.service.holdings import Holdings
 from kerndex.service.logs import log
-from kerndex.service.office.head import Office
 from kerndex.service.office.keeper import storing
+from kerndex.service.office.protocol import Office
 from kerndex.service.settings import Limits
 from kerndex.service.tally import Tally
 from kerndex.service.web import models, requests
@@ -60,17 +60,12 @@ def add_publishing_routes(app: FastAPI, holdings: Holdings, office: Office, tall
         return respond(request, report)
 
     async def receive(request: Request, draft: Draft) -> None:
-        def admit(size: int) -> None:
-            if size > limits.push:
-                raise LimitExceeded(f"the file is too large; {wire.limit('push', limits.push)}").with_status(413)
-
-        admit(int(request.headers.get("content-length", 0)))
-        pieces, received, written = [], 0, 0
-        async for piece in request.stream():
-            admit(received := received + len(piece))
+        pieces, size = [], 0
+        too_large = f"the file is too large; {wire.limit('push', limits.push)}"
+        async for piece in requests.pieces(request, limits.push, too_large):
             pieces.append(piece)
-            if received - written >= _WRITE_FROM:
+            if (size := size + len(piece)) >= _WRITE_FROM:
                 await holdings.aside(draft.file.writelines, pieces)
-                pieces, written = [], received
+                pieces, size = [], 0
         await holdings.aside(draft.file.writelines, pieces)
         await holdings.aside(draft.file.flush)

@@ -1,6 +1,6 @@
 """Takes in a request's body, within the limits, and reads no more of it than the server itself needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar, cast
 
@@ -8,9 +8,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from kerndex.formats.deadlines import DEFAULT_DEADLINE, MAX_DEADLINE
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
 from kerndex.formats.media import JSON, MSGPACK
-from kerndex.service import bodies, wire
+from kerndex.service import bodies
 from kerndex.service.budget import Share
 from kerndex.service.settings import Limits
 
@@ -24,7 +25,7 @@ class LaunchRequest(msgspec.Struct, forbid_unknown_fields=True):
     ]
     args: msgspec.Raw = msgspec.Raw()
     """Left as bytes: making objects of a large array would hold up every other request."""
-    deadline: Annotated[float, msgspec.Meta(gt=0, le=wire.MAX_DEADLINE, description="Seconds")] = wire.DEFAULT_DEADLINE
+    deadline: Annotated[float, msgspec.Meta(gt=0, le=MAX_DEADLINE, description="Seconds")] = DEFAULT_DEADLINE
 
 
 class LookupRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -83,20 +84,29 @@ async def read(model: type[Model], request: Request, most: int, name: str, limit
 async def read_body(request: Request, most: int, name: str) -> bytearray:
     """`name` says which limit `most` comes from."""
     share: Share = request.state.share
+    body = bytearray()
+    # Only what has come counts, or else promises alone could use up the budget.
+    async for piece in pieces(request, most, f"the body is over {most} bytes; {name}", share.check):
+        body += piece
+        share.resize(len(body))
+    return body
+
+
+async def pieces(
+    request: Request, most: int, refusal: str, check: Callable[[int], None] = lambda size: None
+) -> AsyncIterator[bytes]:
+    """A body as it comes. Its size is checked as it is promised, and again before each piece."""
 
     def admit(size: int) -> None:
         if size > most:
-            raise LimitExceeded(f"the body is over {most} bytes; {name}").with_status(413)
-        share.check(size)
+            raise LimitExceeded(refusal).with_status(413)
+        check(size)
 
     admit(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    # Only what has come counts, or else promises alone could use up the budget.
-    async for chunk in request.stream():
-        admit(len(body) + len(chunk))
-        body += chunk
-        share.resize(len(body))
-    return body
+    received = 0
+    async for piece in request.stream():
+        admit(received := received + len(piece))
+        yield piece
 
 
 def respond(request: Request, data: Any) -> Response:

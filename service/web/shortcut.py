@@ -76,7 +76,7 @@ class Shortcut(Connection):
         if method != b"GET" or size is not None:
             return False
         answer = self._front.answer("GET", path.decode("latin-1"), query, headers)
-        if answer is None or len(answer.body) > SMALL:
+        if answer is None or answer.work > SMALL:
             self.scope["state"]["answer"] = answer
             return False
         self.transport.write(answer.whole(self.server_state.default_headers))

@@ -9,9 +9,10 @@ from urllib.parse import parse_qsl
 
 import httptools
 
+from kerndex.formats.deadlines import DEFAULT_DEADLINE, check_deadline
 from kerndex.formats.errors import ArgumentMismatch, Error, NotFound
 from kerndex.service import wire
-from kerndex.service.office.head import Office
+from kerndex.service.office.protocol import Office
 from kerndex.service.responses import turn_away
 from kerndex.service.web.guard import Guard
 
@@ -58,5 +59,5 @@ class Upgrade(asyncio.Protocol):
         if wire.PROTOCOL.encode() not in offered or not 0 < len(key) <= _MAX_WORD:
             raise ArgumentMismatch(f"the upgrade needs a Sec-WebSocket-Key, and the protocol {wire.PROTOCOL}")
         options = dict(parse_qsl(query))
-        deadline = wire.check_deadline(options.get("deadline", wire.DEFAULT_DEADLINE))
+        deadline = check_deadline(options.get("deadline", DEFAULT_DEADLINE))
         return options.get("backend", "")[:_MAX_WORD], deadline, key

@@ -40,6 +40,8 @@ class Attendant:
         self._bench, self._channel, self._slots = bench, channel, bench.slots
         self._buffers: dict[int, Buffer] = {}
         self._composed: dict[str, Kernel] = {}
+        self._remembered: dict[str, Any] = {}
+        """Pipelines to compose at their first launch, so that one which no longer can be fails no other call."""
         self._dropped: list[str] = []
         self._outputs: list[memoryview] = []
         self._launched = self._allocated = 0
@@ -52,6 +54,7 @@ class Attendant:
             "launch": self._launch,
             "kernel": self._kernel,
             "pipeline": self._pipeline,
+            "remember": self._remembered.__setitem__,
             "put": self._put,
             "zeros": self._zeros,
             "read": self._read,
@@ -125,7 +128,7 @@ class Attendant:
 
     def _launch(self, name: str, values: list[Any]) -> None:
         bench = self._bench
-        kernel = bench.kernels.get(name) or self._composed.get(name) or bench.kernel(name)
+        kernel = bench.kernels.get(name) or self._composed.get(name) or self._first_use(name)
         for position, arg in kernel.contract.buffer_positions:
             value = values[position]
             if type(value) is int and value in self._buffers:
@@ -140,6 +143,12 @@ class Attendant:
         bench.launch(kernel.name, kernel, values)
         self._launched = self._slots[LAUNCHED] = self._launched + 1
 
+    def _first_use(self, name: str) -> Kernel:
+        if name not in self._remembered:
+            return self._bench.kernel(name)
+        self._pipeline(name, self._remembered[name])
+        return self._composed[name]
+
     def _kernel(self, target: str, version: int | None) -> Any:
         kernel = self._bench.load(target, version)
         self._bench.keep(wire.stamped(kernel.variant), kernel)
@@ -148,7 +157,8 @@ class Attendant:
     def _pipeline(self, name: str, record: Any) -> int:
         # Launches of those that the client has let go of may have been queued until now.
         while self._dropped:
-            self._composed.pop(self._dropped.pop(), None)
+            self._composed.pop(dropped := self._dropped.pop(), None)
+            self._remembered.pop(dropped, None)
         self._composed[name] = self._bench.compose(Variant({**record, "format": PIPELINE}))
         return self._bench.session.device.units
 
@@ -170,7 +180,7 @@ class Attendant:
 
     def _free(self, handle: int | str) -> None:
         if isinstance(handle, str):
-            self._dropped += [handle] * (handle in self._composed)
+            self._dropped += [handle] * (handle in self._composed or handle in self._remembered)
         elif (buffer := self._buffers.pop(handle, None)) is not None:
             self._slots[status.RESIDENT_BYTES] -= max(buffer.nbytes, _LEAST_BUFFER)
 
@@ -233,13 +243,13 @@ class Attendant:
         """In place of the area that it had. It stays between calls, so it is bounded as idle pooled memory is."""
         if size > self._bench.session.runtime.host_pool.max_idle_bytes:
             return None
-        if self._area_descriptor is not None:
-            os.close(self._area_descriptor)
-        self._area = self._area_descriptor = None
         try:
-            self._area_descriptor, self._area_size = area.create(secret, size), size
+            descriptor = area.create(secret, size)
         except OSError:
             return None
+        if self._area_descriptor is not None:
+            os.close(self._area_descriptor)
+        self._area, self._area_descriptor, self._area_size = None, descriptor, size
         return os.getpid(), self._area_descriptor
 
     def _rewound(self) -> area.Area:

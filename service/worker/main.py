@@ -22,7 +22,7 @@ from kerndex.formats.artifact import FetchedArtifact, KernelCallArtifact
 from kerndex.formats.errors import Error, KernelCrashed, Unavailable
 from kerndex.formats.keys import Key, split_backend
 from kerndex.launch.local import LocalSession
-from kerndex.launch.machine import end_with_parent
+from kerndex.launch.processes import end_with_parent
 from kerndex.launch.runtime import count_devices, opener
 from kerndex.registry.source import Source
 from kerndex.service import status, wire

@@ -65,7 +65,7 @@ def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:
 
 
 def to_lists(dtype: DType, array: HostArray) -> Any:
-    if dtype.is_integer or dtype.name == "bool":
+    if not dtype.is_float:
         return array.tolist()
     wide = array.astype(np.float64)
     if np.isfinite(wide).all():
@@ -105,19 +105,18 @@ def _from_lists(dtype: DType, value: Any, kind: str) -> HostArray:
     except ValueError:
         raise ArgumentMismatch("its lists are ragged, or nest too deep") from None
     flat = _with_specials(elements.reshape(-1).tolist(), kind)
-    is_float = not dtype.is_integer and dtype.name != "bool"
-    allowed = {float, int} if is_float else {int} if dtype.is_integer else {bool}
+    allowed = {float, int} if dtype.is_float else {int} if dtype.is_integer else {bool}
     if not {*map(type, flat)} <= allowed:
         odd = next(each for each in flat if type(each) not in allowed)
         raise ArgumentMismatch(
             "its lists are ragged, or nest too deep" if type(odd) is list else f"{odd!r:.40} is not {dtype}"
         )
     try:
-        exact = np.array(flat, np.float64 if is_float else arrays.numpy_dtype(dtype))
+        exact = np.array(flat, np.float64 if dtype.is_float else arrays.numpy_dtype(dtype))
     except OverflowError:
         raise ArgumentMismatch(f"an element does not fit {dtype}") from None
     with np.errstate(over="ignore", invalid="ignore"):
         array = exact.astype(arrays.numpy_dtype(dtype), copy=False)
-    if is_float and (lost := ~np.isfinite(array) & (array.astype(np.float64) != exact) & ~np.isnan(exact)).any():
+    if dtype.is_float and (lost := ~np.isfinite(array) & (array.astype(np.float64) != exact) & ~np.isnan(exact)).any():
         raise ArgumentMismatch(f"{exact[lost][0]} does not fit {dtype}")
     return array.reshape(elements.shape)

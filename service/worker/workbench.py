@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerndex.formats.contract import Shape
+from kerndex.formats.deadlines import DEFAULT_DEADLINE
 from kerndex.formats.dtypes import DType
 from kerndex.formats.errors import Conflict, Error, Unavailable
 from kerndex.formats.variant import Variant
@@ -18,7 +19,7 @@ from kerndex.launch.binder import Kernel
 from kerndex.launch.local import LocalSession
 from kerndex.service import status, wire
 from kerndex.service.status import BOUNDS, BUCKETS, EXPIRES, KERNEL_SECONDS
-from kerndex.service.wire import DEFAULT_DEADLINE, LOAD_DEADLINE, MAX_KERNELS
+from kerndex.service.wire import LOAD_DEADLINE, MAX_KERNELS
 
 _POOLED_FROM = 1 << 16
 
