@@ -1,3 +1,3 @@
-from kerndex.cli import main
+from kerndex.cli.main import main
 
 main()

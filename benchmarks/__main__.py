@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -6,6 +7,7 @@ import platform
 import tempfile
 from pathlib import Path
 
+import kerndex
 from benchmarks.harness import Missing
 
 TARGETS = ("local", "remote", "lookup", "download", "cuda")
@@ -20,6 +22,8 @@ def main():
     chosen, rows = (options := parser.parse_args()).suites or SUITES, []
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
+    # As pip does for an installed package. Otherwise each process that is timed might compile kerndex anew.
+    compileall.compile_dir(Path(kerndex.__file__).parent, quiet=2)
     print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in chosen:
         print(f"\n## {name}", flush=True)

@@ -1,10 +1,12 @@
 """Arguments and answers, in JSON or msgpack."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 import msgpack
+import msgspec
 from pydantic_core import from_json, to_json
 
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
@@ -12,6 +14,7 @@ from kerndex.formats.media import JSON, MSGPACK
 from kerndex.service.wire import limit
 
 NAMES = {JSON: "JSON", MSGPACK: "msgpack"}
+_BIN32 = b"\xc6"
 _TYPES = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
 
 
@@ -24,6 +27,26 @@ def media_type(header: bytes) -> str | None:
 @lru_cache(64)
 def accepted_type(header: bytes) -> str | None:
     return next(filter(None, map(media_type, header.split(b","))), None)
+
+
+class _Array(TypedDict):
+    dtype: str
+    shape: Annotated[list[int], msgspec.Meta(max_length=64)]
+    data: memoryview
+
+
+_Plain = Annotated[dict[str, _Array | int | float | bool | None], msgspec.Meta(max_length=4096)]
+_decode_plain = msgspec.msgpack.Decoder(_Plain).decode
+
+
+def decode_arguments(body: memoryview, kind: str, elements: float, nesting: int) -> Any:
+    """Where all arrays are sent as bytes, those stay where they are, as views of `body`."""
+    if kind == MSGPACK:
+        try:
+            return _decode_plain(body)
+        except (ValueError, RecursionError):
+            pass
+    return decode(bytes(body), kind, elements, nesting)
 
 
 def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesting: int = 64) -> Any:
@@ -81,3 +104,16 @@ def too_deep(nesting: int) -> LimitExceeded:
 
 def encode(data: Any, kind: str) -> bytes:
     return msgpack.packb(data) if kind == MSGPACK else to_json(data)
+
+
+def pieces(data: Any) -> Iterator[bytes | memoryview]:
+    """As msgpack, with the views that its maps hold left where they are."""
+    if type(data) is dict:
+        yield msgpack.Packer().pack_map_header(len(data))
+        for name, value in data.items():
+            yield msgpack.packb(name)
+            yield from pieces(value)
+    elif type(data) is memoryview:
+        yield from (_BIN32 + len(data).to_bytes(4, "big"), data)
+    else:
+        yield msgpack.packb(data)

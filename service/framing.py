@@ -10,10 +10,11 @@ import msgpack
 from kerndex.service import wire
 
 _PREFIX = wire.PREFIX.size
+_COPIED_BELOW = 1 << 16
 
 
 class Frames(asyncio.Protocol):
-    def __init__(self, take: Callable[[Any, bytes], None], most: tuple[float, float]) -> None:
+    def __init__(self, take: Callable[[Any, Any], None], most: tuple[float, float]) -> None:
         """`take` gets each frame's header and body. If it raises, or either is larger than `most`, all ends."""
         self._take, self._most = take, most
         self._pieces: list[bytes] = []
@@ -71,6 +72,7 @@ class Frames(asyncio.Protocol):
             if (end := (body := start + _PREFIX + size) + body_size) > len(data):
                 self._needed = end - start
                 break
-            self._take(msgpack.unpackb(data[start + _PREFIX : body]), data[body:end])
+            whole = data if body_size < _COPIED_BELOW else memoryview(data)
+            self._take(msgpack.unpackb(data[start + _PREFIX : body]), whole[body:end])
             start = end
         return start

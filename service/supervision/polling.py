@@ -6,16 +6,25 @@ from time import perf_counter
 
 from kerndex.service import wire
 
+_LATELY = 16
+
 
 class Vigil:
     """The loop goes on serving meanwhile. Only a lone wait that follows a short one is worth it."""
 
     def __init__(self) -> None:
         self._waits, self._began, self._was_short, self._is_polling = 0, 0.0, False, False
+        self._were_alone = _LATELY
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether launches come one at a time."""
+        return not self._waits and self._were_alone > _LATELY
 
     def begin(self) -> None:
         self._waits, self._began = self._waits + 1, perf_counter()
-        if self._was_short and not self._is_polling:
+        self._were_alone = self._were_alone + 1 if self._waits == 1 else 0
+        if self._was_short and self._were_alone > _LATELY and not self._is_polling:
             self._is_polling = True
             (loop := asyncio.get_running_loop()).call_soon(self._poll, loop)
 

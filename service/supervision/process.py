@@ -113,7 +113,7 @@ class WorkerProcess:
         self.state, self._deadline, self._overdue = "busy", deadline, monotonic() + deadline + _HANDLING_SECONDS
         self._output.forget()
         rested = self.page.slots[status.RESTING]
-        self._send(["launch", deadline, *request], body)
+        self._send(["launch", deadline, *request, _vigil.is_quiet], body)
         _vigil.begin()
         try:
             return (await self._answer())[1]

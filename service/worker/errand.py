@@ -2,6 +2,7 @@
 
 from time import perf_counter
 
+from kerndex.formats.dtypes import DTYPES
 from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
 from kerndex.formats.media import MSGPACK
 from kerndex.service import bodies, status, wire
@@ -9,20 +10,23 @@ from kerndex.service.channel import Channel
 from kerndex.service.worker import values
 from kerndex.service.worker.workbench import Workbench
 
+_BYTE = DTYPES["u8"]
+_UNCOPIED_FROM = 1 << 17
+
 
 def answer_launch(
     bench: Workbench, control: Channel, name: str, given: str, wanted: str, generation: int, queued: float
-) -> bytes:
+) -> list[memoryview]:
     """The frame's body is the request's `args`. `given` and `wanted` are kinds of body."""
     limits, arrived = bench.limits, perf_counter()
-    body = control.read_body()
+    control.read_into(body := bench.host_array(_BYTE, (control.unread,), zeroed=False).data)
     received = perf_counter()
     bench.follow(generation)
     bench.session.pool.is_shared = True
     kernel = bench.kernel(name)
     loaded = perf_counter()
     with about("args"):
-        sent = bodies.decode(body, given, limits["elements"], limits["nesting"]) if body else {}
+        sent = bodies.decode_arguments(body, given, limits["elements"], limits["nesting"]) if body else {}
         if type(sent) is not dict or not all(type(key) is str for key in sent):
             raise ArgumentMismatch("it must be an object, with each argument by its name")
     arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
@@ -30,7 +34,7 @@ def answer_launch(
     # Outputs that the request left out are only address space until the kernel writes to them.
     call = kernel.bind(**arguments)
     produced = kernel.contract.name_outputs(call.outputs)
-    values.check_answer_size([array for array in produced.values() if array is not None], wanted, limits)
+    output_size = values.check_answer_size([array for array in produced.values() if array is not None], wanted, limits)
     bound = perf_counter()
     bench.launch(name, call)
     finished = perf_counter()
@@ -42,10 +46,12 @@ def answer_launch(
     }
     grid, block = call.geometry[:2] if call.geometry else ((0, 0, 0), (0, 0, 0))
     timings = {"queue": queued, "load": loaded - received, "bind": bound - loaded, "run": finished - bound}
-    answer = bodies.encode({"outputs": outputs, "grid": grid, "block": block, "timings": timings}, wanted)
-    if len(answer) > limits["body"] + wire.ENVELOPE:
-        raise LimitExceeded(f"the outputs take {len(answer)} bytes as text; {wire.limit('body', limits['body'])}")
+    data = {"outputs": outputs, "grid": grid, "block": block, "timings": timings}
+    is_long = wanted == MSGPACK and _UNCOPIED_FROM <= output_size < 1 << 32
+    answer = [memoryview(each) for each in (bodies.pieces(data) if is_long else [bodies.encode(data, wanted)])]
+    if (size := sum(map(len, answer))) > limits["body"] + wire.ENVELOPE:
+        raise LimitExceeded(f"the outputs take {size} bytes as text; {wire.limit('body', limits['body'])}")
     bench.slots[status.TRANSFER_SECONDS] += received - arrived + bound - loaded + perf_counter() - finished
     bench.slots[status.BYTES_IN] += len(body)
-    bench.slots[status.BYTES_OUT] += len(answer)
+    bench.slots[status.BYTES_OUT] += size
     return answer

@@ -70,7 +70,6 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
     for descriptor in (control_fd, door_fd, status_fd):
         os.set_inheritable(descriptor, False)
     control, page = Channel(socket.socket(fileno=control_fd)), status.Page(status_fd)
-    control.poll_seconds *= _HTTP_PATIENCE
     try:
         opener(kind := split_backend(backend)[0])
         with nullcontext() if terms["readable"] is None else confining(kind, terms["readable"]):
@@ -92,8 +91,10 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
             if verb == "connect":
                 break
             page.slots[status.RESTING] = 0
+            # With many launches under way, polling would only take time from the server.
+            control.poll_seconds = _HTTP_PATIENCE * wire.POLL_SECONDS if request.pop() else 0
             try:
-                answer = ("done", None, None), [memoryview(answer_launch(bench, control, *request))]
+                answer = ("done", None, None), answer_launch(bench, control, *request)
             except Error as error:
                 answer = (("done", error.to_problem(), None),)
         with socket.socket(fileno=door_fd) as door:

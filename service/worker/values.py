@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from kerndex.formats.arguments import BufferArg
-from kerndex.formats.contract import Contract, check_shape
+from kerndex.formats.arguments import MAX_RANK, BufferArg
+from kerndex.formats.contract import Contract, Shape, check_shape
 from kerndex.formats.dtypes import BY_ANY_NAME, DType
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded
 from kerndex.formats.media import JSON
@@ -17,6 +18,9 @@ from kerndex.service.wire import limit
 
 # JSON has no numbers for these, so they travel as strings.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_OVERFLOW = "a number does not fit f64"
+_RAGGED = "its lists are ragged, or nest too deep"
+_LONG = 1 << 16
 
 
 def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
@@ -47,7 +51,8 @@ def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collecti
         arguments[name] = arrays.host_zeros(contract.buffers[name].dtype, shape)
 
 
-def check_answer_size(outputs: list[HostArray], kind: str, limits: Mapping[str, int]) -> None:
+def check_answer_size(outputs: list[HostArray], kind: str, limits: Mapping[str, int]) -> int:
+    """Returns their bytes."""
     size = sum([array.nbytes for array in outputs])
     # Each element of JSON becomes a Python object first, and so does each empty list of an array without elements.
     elements = sum(math.prod(max(extent, 1) for extent in array.shape) for array in outputs) if kind == JSON else 0
@@ -58,6 +63,7 @@ def check_answer_size(outputs: list[HostArray], kind: str, limits: Mapping[str, 
     ):
         if amount > limits[name]:
             raise LimitExceeded(f"the outputs take {amount} {unit}; {limit(name, limits[name])}")
+    return size
 
 
 def to_bytes(dtype: DType, array: HostArray) -> dict[str, Any]:
@@ -78,7 +84,7 @@ def to_lists(dtype: DType, array: HostArray) -> Any:
 
 def _from_bytes(arg: BufferArg, value: dict[str, Any]) -> HostArray:
     name, data = str(value.get("dtype")), value.get("data")
-    if not (dtype := BY_ANY_NAME.get(name)) or not isinstance(data, bytes):
+    if not (dtype := BY_ANY_NAME.get(name)) or not isinstance(data, bytes | memoryview):
         raise ArgumentMismatch(
             'an array is nested lists or, in msgpack, {"dtype": "f32", "shape": [2], "data": <bytes>}'
         )
@@ -88,35 +94,48 @@ def _from_bytes(arg: BufferArg, value: dict[str, Any]) -> HostArray:
     if not size:
         return arrays.host_zeros(dtype, shape)
     array = np.frombuffer(data, arrays.numpy_dtype(dtype)).reshape(shape)
-    return array.copy() if arg.is_written else array
+    # A long one that is misaligned is left for the launch to copy, into memory that is mapped already.
+    is_usable = (array.flags.writeable or not arg.is_written) and (array.flags.aligned or size >= _LONG)
+    return array if is_usable else array.copy()
 
 
 def _with_specials(elements: list[Any], kind: str) -> list[Any]:
     if kind == JSON and (math.inf in elements or -math.inf in elements):
-        raise ArgumentMismatch("a number does not fit f64")
+        raise ArgumentMismatch(_OVERFLOW)
     if str not in map(type, elements):
         return elements
     return [_SPECIAL.get(each, each) if isinstance(each, str) else each for each in elements]
 
 
+def _flattened(value: Any) -> tuple[Shape, list[Any], set[type]]:
+    """With the elements' types."""
+    shape, flat = list[int](), [value]
+    while (types := {*map(type, flat)}) == {list}:
+        if len(lengths := {*map(len, flat)}) > 1 or len(shape) == MAX_RANK:
+            raise ArgumentMismatch(_RAGGED)
+        shape += lengths
+        flat = flat[0] if len(flat) == 1 else [*chain.from_iterable(flat)]
+    return (*shape,), flat, types
+
+
 def _from_lists(dtype: DType, value: Any, kind: str) -> HostArray:
-    try:
-        elements = np.array(value, dtype=object)
-    except ValueError:
-        raise ArgumentMismatch("its lists are ragged, or nest too deep") from None
-    flat = _with_specials(elements.reshape(-1).tolist(), kind)
+    shape, flat, types = _flattened(value)
+    # Looking at each element is what takes the time, so that is done only where one is unusual.
+    if has_words := str in types:
+        types = {*map(type, flat := _with_specials(flat, kind))}
     allowed = {float, int} if dtype.is_float else {int} if dtype.is_integer else {bool}
-    if not {*map(type, flat)} <= allowed:
+    if not types <= allowed:
         odd = next(each for each in flat if type(each) not in allowed)
-        raise ArgumentMismatch(
-            "its lists are ragged, or nest too deep" if type(odd) is list else f"{odd!r:.40} is not {dtype}"
-        )
+        raise ArgumentMismatch(_RAGGED if type(odd) is list else f"{odd!r:.40} is not {dtype}")
     try:
         exact = np.array(flat, np.float64 if dtype.is_float else arrays.numpy_dtype(dtype))
     except OverflowError:
         raise ArgumentMismatch(f"an element does not fit {dtype}") from None
+    if kind == JSON and dtype.is_float and not has_words and np.isinf(exact).any():
+        raise ArgumentMismatch(_OVERFLOW)
     with np.errstate(over="ignore", invalid="ignore"):
         array = exact.astype(arrays.numpy_dtype(dtype), copy=False)
-    if dtype.is_float and (lost := ~np.isfinite(array) & (array.astype(np.float64) != exact) & ~np.isnan(exact)).any():
+    is_odd = dtype.is_float and not (is_finite := np.isfinite(array)).all()
+    if is_odd and (lost := ~is_finite & (array.astype(np.float64) != exact) & ~np.isnan(exact)).any():
         raise ArgumentMismatch(f"{exact[lost][0]} does not fit {dtype}")
-    return array.reshape(elements.shape)
+    return array.reshape(shape)

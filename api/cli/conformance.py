@@ -3,14 +3,15 @@
 import json
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 import kerndex
 from kerndex import display
-from kerndex.cli_options import AsJson, Names, Prefixes, Source, Trusted
+from kerndex.cli import options
 from kerndex.formats.sizes import CONFORM_SIZE, parse_size
 from kerndex.opening import spare_source
 from kerndex.registry.files import replacing
@@ -18,24 +19,35 @@ from kerndex.registry.files import replacing
 if TYPE_CHECKING:
     from kerndex.launch.conformance.gate import Result
 
-app = typer.Typer()
 
-
-@app.command()
+@click.command()
+@options.source
+@options.kernels
+@click.option("--backend", help="cpu, cuda, cuda:N, or one that is installed.")
+@options.prefixes
+@click.option("--size", default=f"{CONFORM_SIZE >> 20}MiB", help="The most that a launch's buffers take.")
+@click.option("--seed", type=int, default=0, help="Another gives other data and sizes.")
+@click.option("--deadline", type=float, default=10, help="Seconds for a launch.")
+@click.option("--strict", is_flag=True, help="Fail if a kernel could not be checked.")
+@click.option("--output", "-o", type=options.PATH, help="Write the certificate here.")
+@click.option("--save", type=options.PATH, metavar="FOLDER", help="Write failing inputs here, as .npz.")
+@click.option("--check", type=options.PATH, metavar="FILE", help="Only tell if this certificate holds.")
+@options.trust
+@options.as_json
 def conform(
-    source: Source,
-    kernels: Names = None,
-    backend: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or one that is installed.")] = None,
-    prefixes: Prefixes = None,
-    size: Annotated[str, typer.Option(help="The most that a launch's buffers take.")] = f"{CONFORM_SIZE >> 20}MiB",
-    seed: Annotated[int, typer.Option(help="Another gives other data and sizes.")] = 0,
-    deadline: Annotated[float, typer.Option(help="Seconds for a launch.")] = 10,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a kernel could not be checked.")] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the certificate here.")] = None,
-    save: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write failing inputs here, as .npz.")] = None,
-    check: Annotated[Path | None, typer.Option(metavar="FILE", help="Only tell if this certificate holds.")] = None,
-    trust: Trusted = None,
-    as_json: AsJson = False,
+    source: str,
+    kernels: Sequence[str],
+    backend: str | None,
+    prefixes: Sequence[str],
+    size: str,
+    seed: int,
+    deadline: float,
+    strict: bool,
+    output: Path | None,
+    save: Path | None,
+    check: Path | None,
+    trust: list[Path] | None,
+    as_json: bool,
 ) -> None:
     """Run every variant that this machine can against its reference. Exits with 1 if one fails."""
     if check:
@@ -51,7 +63,7 @@ def conform(
         spare_source(source, output)
         if not output.parent.is_dir():
             raise kerndex.NotFound(f"there is no folder {output.parent}")
-    options: dict[str, Any] = {"kernels": kernels or (), "prefix": prefixes or (), "size": parse_size("--size", size)}
+    options: dict[str, Any] = {"kernels": kernels, "prefix": prefixes, "size": parse_size("--size", size)}
     options |= {"seed": seed, "deadline": deadline, "strict": strict, "save": save, "trust": trust}
     certificate = kerndex.conform(source, backend, **options, report=(lambda result: None) if as_json else _tell)
     if output:

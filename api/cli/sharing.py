@@ -2,25 +2,23 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import kerndex
 from kerndex import display
-from kerndex.cli_options import Arches, AsJson, Lock, Names, Prefixes, Source, Trusted
-
-app = typer.Typer()
+from kerndex.cli import options
 
 
-@app.command()
-def push(
-    registry: Annotated[str, typer.Argument(metavar="FILE", help="A .kdx file.")],
-    url: Annotated[str, typer.Argument(help="A server that has the token in KERNDEX_PUBLISH_TOKEN.")],
-    rebuilt: Annotated[bool, typer.Option("--rebuilt", help="Replace payloads whose contract is the same.")] = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("registry", metavar="FILE", help="A .kdx file.")
+@click.argument("url", help="A server that has the token in KERNDEX_PUBLISH_TOKEN.")
+@click.option("--rebuilt", is_flag=True, help="Replace payloads whose contract is the same.")
+@options.as_json
+def push(registry: str, url: str, rebuilt: bool, as_json: bool) -> None:
     """Add a file's kernels to a running server, all or none."""
     with display.progress() as progress:
         report = kerndex.push(registry, url, rebuilt=rebuilt, progress=progress)._asdict()
@@ -28,46 +26,58 @@ def push(
     print(json.dumps(report) if as_json else f"pushed {display.count(sum(report.values()), 'variant')}: {told}")
 
 
-@app.command()
+@click.command()
+@options.source
+@click.option("--output", "-o", required=True, type=options.PATH, help="The registry to write.")
+@options.kernels
+@options.prefixes
+@options.arches
+@options.trust
+@options.lock
 def pull(
-    source: Source,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The registry to write.")],
-    kernels: Names = None,
-    prefixes: Prefixes = None,
-    arches: Arches = None,
-    trust: Trusted = None,
-    lock: Lock = None,
+    source: str,
+    output: Path,
+    kernels: Sequence[str],
+    prefixes: Sequence[str],
+    arches: Sequence[str],
+    trust: list[Path] | None,
+    lock: Path | None,
 ) -> None:
     """Copy a registry, or a part of it, into one file."""
     with display.progress() as progress:
-        part: dict[str, Any] = {"kernels": kernels or (), "prefix": prefixes or (), "arch": arches or ()}
+        part: dict[str, Any] = {"kernels": kernels, "prefix": prefixes, "arch": arches}
         report = kerndex.pull(source, output, **part, trust=trust, lock=lock, progress=progress)
     display.tell_part(output, report)
 
 
-@app.command()
+@click.command()
+@options.source
+@options.kernels
+@options.prefixes
+@options.arches
+@click.option("--output", "-o", type=options.PATH, default="kerndex.lock", help="The lock file to write.")
+@options.trust
 def lock(
-    source: Source,
-    kernels: Names = None,
-    prefixes: Prefixes = None,
-    arches: Arches = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The lock file to write.")] = Path("kerndex.lock"),
-    trust: Trusted = None,
+    source: str,
+    kernels: Sequence[str],
+    prefixes: Sequence[str],
+    arches: Sequence[str],
+    output: Path,
+    trust: list[Path] | None,
 ) -> None:
     """Pin kernels' versions and digests in a lock file."""
     if str(output) == "-":
         raise kerndex.ArgumentMismatch("-o needs a file's name")
-    report = kerndex.lock(source, output, kernels=kernels or (), prefix=prefixes or (), arch=arches or (), trust=trust)
+    report = kerndex.lock(source, output, kernels=kernels, prefix=prefixes, arch=arches, trust=trust)
     display.tell_part(output, report)
 
 
-@app.command()
-def diff(
-    old: Annotated[str, typer.Argument(help="What was released: a file or a URL.")],
-    new: Annotated[str, typer.Argument(help="What is to be released.")],
-    rebuilt: Annotated[bool, typer.Option("--rebuilt", help="Let payloads change under the same contract.")] = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("old", help="What was released: a file or a URL.")
+@click.argument("new", help="What is to be released.")
+@click.option("--rebuilt", is_flag=True, help="Let payloads change under the same contract.")
+@options.as_json
+def diff(old: str, new: str, rebuilt: bool, as_json: bool) -> None:
     """List what changed. Exits with 1 if a contract or a payload did so without a new version."""
     changes = kerndex.diff(old, new)
     breaking = sum(change.breaks(rebuilt) for change in changes)
@@ -81,8 +91,9 @@ def diff(
         raise kerndex.Conflict(f"{display.count(breaking, 'variant')} changed without a new version")
 
 
-@app.command()
-def keygen(name: Annotated[Path, typer.Argument(help="Writes NAME.key and NAME.pub.")] = Path("kerndex")) -> None:
+@click.command()
+@click.argument("name", type=options.PATH, default="kerndex", help="Writes NAME.key and NAME.pub.")
+def keygen(name: Path) -> None:
     """Make an Ed25519 key pair for signing."""
     from kerndex.registry.keyfiles import read_public
 
@@ -91,12 +102,11 @@ def keygen(name: Annotated[Path, typer.Argument(help="Writes NAME.key and NAME.p
     print(f"`kerndex show` lists its signatures as {min(read_public([public]))}")
 
 
-@app.command()
-def sign(
-    registry: Annotated[str, typer.Argument(metavar="FILE", help="A .kdx file.")],
-    key: Annotated[Path, typer.Option(help="A private key.")] = Path("kerndex.key"),
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, the file itself.")] = None,
-) -> None:
+@click.command()
+@click.argument("registry", metavar="FILE", help="A .kdx file.")
+@click.option("--key", type=options.PATH, default="kerndex.key", help="A private key.")
+@click.option("--output", "-o", type=options.PATH, help="By default, the file itself.")
+def sign(registry: str, key: Path, output: Path | None) -> None:
     """Sign every variant's contract and payload digest."""
     with display.progress() as progress:
         signed = kerndex.sign(registry, key, output, progress=progress)
