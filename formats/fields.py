@@ -19,6 +19,8 @@ def expect(value: object, kind: type[T]) -> T:
 def field(data: Mapping[str, Any], name: str, kind: type[T], default: T | None = None) -> T:
     """One field of a record. Without a default, it is required."""
     value = data.get(name, default)
+    if type(value) is kind:
+        return value
     if value is None:
         raise InvalidArtifact(f"{name} is missing")
     try:
@@ -30,6 +32,6 @@ def field(data: Mapping[str, Any], name: str, kind: type[T], default: T | None =
 
 def strings(data: Mapping[str, Any], name: str) -> list[str]:
     values = field(data, name, list, [])
-    if not all(isinstance(value, str) for value in values):
+    if values and not all(isinstance(value, str) for value in values):
         raise InvalidArtifact(f"{name}: expected a list of strings, got {values!r:.60}")
     return values

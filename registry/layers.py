@@ -15,6 +15,9 @@ from kerndex.formats.signing import MAX_SIGNATURES, signatures
 from kerndex.registry.reader import Reader
 from kerndex.registry.source import Source, matching, start_of, verified
 
+KEPT_OPEN = 256
+"""Segments."""
+
 Listed = tuple[str, int, int]
 """A segment's name, inode and time."""
 Segment = Callable[[], Reader]
@@ -52,7 +55,7 @@ class Layers(Source):
     def __init__(self, base: Reader, pushed: Pushed, former: Reader | None = None) -> None:
         """`former` is the file that `base` has replaced, for clients that got a record from it and want the payload."""
         self.base, self.pushed, self.former = base, pushed, former
-        self._only: dict[tuple[str, Version], Segment] = {}
+        self._only: dict[tuple[str, Version], Callable[..., KernelCallArtifact | None]] = {}
         """The kernels so far found to be in one segment and nowhere else, whose own index then answers."""
         if not pushed.keys:
             self.find = base.find  # type: ignore[method-assign]
@@ -60,16 +63,18 @@ class Layers(Source):
     def find(
         self, target: str, version: Version = None, format: str = "cpu_object", arch: str | None = None
     ) -> KernelCallArtifact | None:
-        if segment := self._only.get((target, version)):
-            return segment().find(target, version, format, arch)
+        if find := self._only.get((target, version)):
+            return find(target, version, format, arch)
         pushed = self.pushed.segments
         if target not in pushed and target.rpartition(".v")[0] not in pushed:
             return self.base.find(target, version, format, arch)
         name, number = split_name(target, version)
         segments = pushed.get(name, {}).get(number or 0, ())
         if len(segments) == 1 and not self.base.variants(name, number):
-            self._only[name, number] = segments[0]
-            return segments[0]().find(name, number, format, arch)
+            # A reader's own method is quicker, but keeps it open.
+            is_held = len(self.pushed.files) <= KEPT_OPEN
+            find = segments[0]().find if is_held else lambda *key: segments[0]().find(*key)
+            return self._only.setdefault((name, number), find)(name, number, format, arch)
         return super().find(target, version, format, arch)
 
     def keys(self, prefix: str = "", after: Key | None = None) -> Iterator[Key]:

@@ -16,14 +16,13 @@ from kerndex.formats.keys import PIPELINE
 from kerndex.formats.signing import signatures
 from kerndex.registry.copying import copies
 from kerndex.registry.files import Draft, locked, opened_folder
-from kerndex.registry.layers import NOTHING_PUSHED, Layers, Listed, Pushed, newest
+from kerndex.registry.layers import KEPT_OPEN, NOTHING_PUSHED, Layers, Listed, Pushed, newest
 from kerndex.registry.reader import Reader
 from kerndex.registry.writer import write_into
 
 OUTCOMES = ("added", "replaced", "updated", "unchanged")
 """Of a pushed variant. It is updated if it is new only in what no launch depends on."""
 _NAME = re.compile(r"[0-9]{10}\.kdx")
-_KEPT_OPEN = 256
 
 
 class Verdict(NamedTuple):
@@ -40,7 +39,7 @@ class Segments:
         self._pushed = NOTHING_PUSHED
         self.removed: list[str] = []
         """The files that have gone from it, until the owner clears this."""
-        self._open = lru_cache(_KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
+        self._open = lru_cache(KEPT_OPEN)(lambda name, *identity: Reader.open(self.folder / name))
 
     def read(self, files: list[Listed] | None = None) -> Pushed:
         """As the folder is now, or as another process has found it."""

@@ -1,5 +1,6 @@
 """The docs' examples run as written, but for the port, and print what their comments say."""
 
+import json
 import os
 import re
 import shutil
@@ -10,8 +11,9 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import EXAMPLES, blocks, cli, needs_nvcc
+from support import EXAMPLES, ROOT, blocks, cli, needs_nvcc
 
 import kerndex
 from kerndex.registry.toolchain import HOST_FAMILY, find_nvcc
@@ -125,3 +127,32 @@ def test_the_page_on_eagle(tmp_path, monkeypatch):
 
 def test_the_page_on_backends(tmp_path):
     assert_prints(blocks("docs/backends.md", "python")[0], tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_pages_on_commands_http_limits_and_operations(tmp_path, registry_path):
+    shutil.copy(registry_path, tmp_path / "demo.kdx")
+    for name in "xy":
+        np.save(tmp_path / f"{name}.npy", np.ones(2, np.float32))
+    serve = blocks("docs/limits.md", "sh")[0].partition("#")[0]
+    commands = f"{serve} --port 8470 &\ncurl -fs --retry 9 --retry-connrefused http://127.0.0.1:8470/healthz\n"
+    commands += blocks("docs/http.md", "sh")[0] + blocks("docs/command-line.md", "sh")[0]
+    with running(commands + blocks("docs/operations.md", "sh")[-1], tmp_path) as (output, _):
+        answer, promised = (
+            json.loads(re.search(r'{"outputs.*}', output)[0]),
+            json.loads(*blocks("docs/http.md", "json")),
+        )
+    assert answer | {"timings": answer["timings"].keys()} == promised | {"timings": promised["timings"].keys()}
+    assert (np.load(tmp_path / "out.npz")["y"].tolist(), "c = [[11.]]" in output) == ([3, 3], True)
+    assert kerndex.open(tmp_path / "kernels-42.kdx", lock=tmp_path / "app.lock").get("demo.sum")
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles], page.name
