@@ -10,7 +10,7 @@ from benchmarks.harness import build_examples, check, launch_request, saxpy_arra
 from benchmarks.timing import Rate, Row, Timing
 from kerndex.service import wire
 
-SECONDS, ROUNDS = 1.5, 5
+SECONDS, ROUNDS = 0.5, 21
 NO_POLLING = "import kerndex.service.wire as wire; wire.POLL_SECONDS = 0"
 
 

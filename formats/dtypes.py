@@ -8,6 +8,8 @@ from kerndex.formats.errors import ArgumentMismatch, InvalidArtifact, suggest
 
 Scalar = bool | int | float
 
+_EXACT = 1 << 24
+
 
 class DType(NamedTuple):
     name: str
@@ -40,6 +42,8 @@ class DType(NamedTuple):
 
     def convert(self, name: str, value: Any) -> Scalar:
         """`value` as a scalar of this type. The type sets the width; nothing is truncated or wrapped."""
+        if type(value) is int and self.code in ("f", "d") and -_EXACT <= value <= _EXACT:
+            return float(value)
         if value is None:
             raise ArgumentMismatch(f"{name} is missing")
         if getattr(value, "ndim", None) == 0:

@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 from pydantic_core import from_json, to_json
 
-from kerndex.formats.errors import ArgumentMismatch, LimitExceeded
+from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
 from kerndex.formats.media import JSON, MSGPACK
 from kerndex.service.wire import limit
 
@@ -36,17 +36,22 @@ class _Array(TypedDict):
 
 
 _Plain = Annotated[dict[str, _Array | int | float | bool | None], msgspec.Meta(max_length=4096)]
+_pack = msgspec.msgpack.encode
 _decode_plain = msgspec.msgpack.Decoder(_Plain).decode
 
 
-def decode_arguments(body: memoryview, kind: str, elements: float, nesting: int) -> Any:
+def decode_arguments(body: memoryview, kind: str, elements: float, nesting: int) -> dict[str, Any]:
     """Where all arrays are sent as bytes, those stay where they are, as views of `body`."""
     if kind == MSGPACK:
         try:
             return _decode_plain(body)
         except (ValueError, RecursionError):
             pass
-    return decode(bytes(body), kind, elements, nesting)
+    with about("args"):
+        sent = decode(bytes(body), kind, elements, nesting)
+        if type(sent) is not dict or not all(type(key) is str for key in sent):
+            raise ArgumentMismatch("it must be an object, with each argument by its name")
+    return sent
 
 
 def decode(body: bytes | bytearray, kind: str, elements: float = math.inf, nesting: int = 64) -> Any:
@@ -103,7 +108,7 @@ def too_deep(nesting: int) -> LimitExceeded:
 
 
 def encode(data: Any, kind: str) -> bytes:
-    return msgpack.packb(data) if kind == MSGPACK else to_json(data)
+    return _pack(data) if kind == MSGPACK else to_json(data)
 
 
 def pieces(data: Any) -> Iterator[bytes | memoryview]:

@@ -11,9 +11,11 @@ from typing import Any
 import msgpack
 
 from kerndex.service import wire
-from kerndex.service.wire import MAX_HEADER, PREFIX, SHORT_WAIT
+from kerndex.service.wire import MAX_HEADER, PREFIX
 
 _BUFFER = 1 << 16
+_MOST_FAILURES = 10
+"""Then one wait in 128 polls."""
 _PREFIX_SIZE = PREFIX.size
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -30,7 +32,8 @@ class Channel:
     ) -> None:
         sock.setblocking(False)
         self.socket, self.poll_seconds = sock, wire.POLL_SECONDS
-        self._polls = True
+        self._failures = self._unpolled = 0
+        """Of polling, lately; and the waits that are to go without it."""
         self.patience: Callable[[], float | None] = lambda: None
         """Asked before each sleep for the seconds of silence after which the peer counts as gone."""
         self.is_between_frames = True
@@ -112,20 +115,27 @@ class Channel:
             filled += self._read(destination[filled:])
 
     def _read(self, destination: memoryview) -> int:
-        receive, until = self.socket.recv_into, 0.0
+        receive, until = self.socket.recv_into, None
         while True:
             try:
                 if not (count := receive(destination)):
                     raise ConnectionResetError("the connection was closed")
                 if until:
-                    self._polls = perf_counter() < until + (SHORT_WAIT - 1) * self.poll_seconds
+                    self._learn(perf_counter() < until)
                 return count
             except _NOT_NOW:
-                now = perf_counter()
-                if now < (until := until or now + self.poll_seconds) and self._polls:
+                if until is None:
+                    self._unpolled -= 1
+                    until = perf_counter() + self.poll_seconds if self._unpolled < 0 and self.poll_seconds else 0.0
+                if until and perf_counter() < until:
                     sched_yield()  # The peer may be waiting for this very core.
                 else:
                     self._sleep(select.POLLIN)
+
+    def _learn(self, was_worth_it: bool) -> None:
+        """Where the machine is busy or the peer is slow, polling only takes time from others."""
+        self._failures = max(self._failures - 1, 0) if was_worth_it else min(self._failures + 2, _MOST_FAILURES)
+        self._unpolled = (1 << self._failures) >> 3
 
     def _write(self, data: bytes | memoryview) -> None:
         while data:

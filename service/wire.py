@@ -32,8 +32,6 @@ FAILED = "the server failed; its log has the cause"
 
 POLL_SECONDS = 100e-6
 """Waking a sleeping process costs several round trips, so a reader polls for this long before it sleeps."""
-SHORT_WAIT = 3
-"""After a wait of more than this many times as long, it does not poll: the machine is busy, or the peer is slow."""
 
 LOAD_DEADLINE = 60.0
 """Loading may compile PTX, so it gets at least this long."""

@@ -27,8 +27,8 @@ class HeadOffice:
         self.measured: list[Callable[[], Awaitable[list[Row]]]] = [tally.measure, site.measure]
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def launch(self, backend: str, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes:
-        return await self._dispatcher.launch(backend, deadline, [*request, self._keeper.holdings.generation], body)
+    def launch(self, backend: str, deadline: float, request: list[Any], body: bytes | memoryview) -> Awaitable[bytes]:
+        return self._dispatcher.launch(backend, deadline, [*request, self._keeper.holdings.generation], body)
 
     def connect(self, client: socket.socket, backend: str, deadline: float, key: bytes) -> None:
         async def attend() -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from kerndex.registry.files import Draft
@@ -11,7 +11,9 @@ from kerndex.registry.files import Draft
 class Office(Protocol):
     """As the routes see it, from the same process or from another."""
 
-    async def launch(self, backend: str, deadline: float, request: list[Any], body: bytes | memoryview) -> bytes: ...
+    def launch(
+        self, backend: str, deadline: float, request: list[Any], body: bytes | memoryview
+    ) -> Awaitable[bytes]: ...
 
     def connect(self, client: socket.socket, backend: str, deadline: float, key: bytes) -> None:
         """Take over the socket of an upgrade, which is still to be answered."""

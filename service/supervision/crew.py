@@ -93,8 +93,8 @@ class Crew(Post):
     async def launch(self, deadline: float, request: list[Any], waited: float, body: bytes | memoryview) -> bytes:
         arrived = monotonic() - waited
         while True:
-            self._shared = [worker for worker in self._shared if worker.state == "idle"]
-            worker = self._shared.pop() if self._shared else await self._fresh()
+            if (worker := self._shared.pop() if self._shared else await self._fresh()).state != "idle":
+                continue
             self._roll.waited(self.kind, waited := monotonic() - arrived)
             try:
                 return await worker.launch(deadline, [*request, waited], body)
@@ -168,6 +168,7 @@ class Crew(Post):
 
     def _forget(self, worker: WorkerProcess) -> None:
         self.workers.remove(worker)
+        self._shared = [each for each in self._shared if each is not worker]
         if worker.device:
             reason, error = ending = worker.ended.result()
             self._roll.retire(worker, ending)

@@ -20,11 +20,13 @@ class Output:
         self._pause: asyncio.TimerHandle | None = None
 
     def listen(self) -> None:
+        self._pause = None
         asyncio.get_running_loop().add_reader(self._descriptor, self._on_readable)
 
     def forget(self) -> None:
         """What it has printed so far must not show in the next client's error."""
-        self._read()
+        if self._pause:  # Otherwise it was read as it came, before the last answer was.
+            self._read()
         self._tail = b""
 
     def close(self) -> str:

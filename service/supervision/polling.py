@@ -7,6 +7,8 @@ from time import perf_counter
 from kerndex.service import wire
 
 _LATELY = 16
+_SHORT = 3
+"""A wait of this many times the polling time would have fitted it, had nobody slept."""
 
 
 class Vigil:
@@ -30,7 +32,7 @@ class Vigil:
 
     def end(self) -> None:
         self._waits -= 1
-        self._was_short = not self._waits and perf_counter() - self._began < wire.SHORT_WAIT * wire.POLL_SECONDS
+        self._was_short = not self._waits and perf_counter() - self._began < _SHORT * wire.POLL_SECONDS
 
     def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
         self._is_polling = self._waits == 1 and perf_counter() - self._began < wire.POLL_SECONDS

@@ -42,8 +42,10 @@ class Supervisor:
             self._crew(kind, 0).spawn_early()
 
     def posts(self, kind: str, index: int | None) -> list[Crew]:
-        indices = range(self._crew(kind, 0).devices) if index is None else [index]
-        return [self._crew(kind, each) for each in indices]
+        first = self._crew(kind, index or 0)
+        return (
+            [first] if index is not None or first.devices == 1 else [self._crew(kind, n) for n in range(first.devices)]
+        )
 
     def backends(self) -> dict[str, list[Crew]]:
         # One that only a request has named, and that never started, says nothing about the machine.

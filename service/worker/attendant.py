@@ -30,7 +30,6 @@ from kerndex.service.worker.workbench import Workbench
 
 _ONE_WRITE = 4096
 """A reply this short leaves whole or not at all."""
-_SHOW_EVERY = 1.0
 _LEAST_BUFFER = 1024
 """What even an empty buffer costs to keep."""
 
@@ -76,7 +75,7 @@ class Attendant:
 
     def _serve(self) -> Error:
         channel, slots, verbs = self._channel, self._slots, self._verbs
-        failed, shown = False, 0.0
+        failed = False
         while True:
             request = channel.receive()
             slots[RESTING] = 0
@@ -107,10 +106,8 @@ class Attendant:
                 channel.send((error.to_problem(), launched, None) if error else (None, launched, result))
             self._outputs.clear()
             self._allocated = slots[REPLYING] = 0
-            slots[RESTING] = now = monotonic()
-            if now > shown:
-                self._bench.show_caches()
-                shown = now + _SHOW_EVERY
+            slots[RESTING] = monotonic()
+            self._bench.show_caches_at_times()
 
     def _send_arrays(self, header: Any) -> None:
         slots, size, started = self._slots, sum(map(len, self._outputs)), monotonic()

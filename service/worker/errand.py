@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from kerndex.formats.dtypes import DTYPES
-from kerndex.formats.errors import ArgumentMismatch, LimitExceeded, about
+from kerndex.formats.errors import LimitExceeded
 from kerndex.formats.media import MSGPACK
 from kerndex.service import bodies, status, wire
 from kerndex.service.channel import Channel
@@ -19,18 +19,18 @@ def answer_launch(
 ) -> list[memoryview]:
     """The frame's body is the request's `args`. `given` and `wanted` are kinds of body."""
     limits, arrived = bench.limits, perf_counter()
-    control.read_into(body := bench.host_array(_BYTE, (control.unread,), zeroed=False).data)
+    size = control.unread
+    body = memoryview(bytearray(size)) if size < _UNCOPIED_FROM else bench.host_array(_BYTE, (size,), zeroed=False).data
+    control.read_into(body)
     received = perf_counter()
     bench.follow(generation)
     bench.session.pool.is_shared = True
     kernel = bench.kernel(name)
     loaded = perf_counter()
-    with about("args"):
-        sent = bodies.decode_arguments(body, given, limits["elements"], limits["nesting"]) if body else {}
-        if type(sent) is not dict or not all(type(key) is str for key in sent):
-            raise ArgumentMismatch("it must be an object, with each argument by its name")
+    sent = bodies.decode_arguments(body, given, limits["elements"], limits["nesting"]) if body else {}
     arguments = {key: values.read_argument(kernel.contract, key, value, given) for key, value in sent.items()}
-    values.restore_axes(kernel.contract, arguments, [key for key, value in sent.items() if type(value) is list])
+    if list in map(type, sent.values()):
+        values.restore_axes(kernel.contract, arguments, [key for key, value in sent.items() if type(value) is list])
     # Outputs that the request left out are only address space until the kernel writes to them.
     call = kernel.bind(**arguments)
     produced = kernel.contract.name_outputs(call.outputs)

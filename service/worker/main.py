@@ -80,13 +80,14 @@ def main(backend: str, terms: dict[str, Any], control_fd: int, door_fd: int, sta
         control.send(("done", error.to_problem(), None))
         return
     bench = Workbench(session, page, terms["limits"], is_confined=terms["readable"] is not None)
+    control.patience = bench.show_caches  # Before each sleep.
     answer: tuple[Any, ...] = (("done", None, str(session.device)),)
     with session.runtime.backend.current():
         while True:
             page.slots[status.RESTING] = monotonic()
             control.send(*answer)
             del answer
-            bench.show_caches()
+            bench.show_caches_at_times()
             verb, bench.deadline, *request = control.receive()
             if verb == "connect":
                 break

@@ -36,8 +36,6 @@ def read_argument(contract: Contract, name: str, value: Any, kind: str) -> Any:
 
 def restore_axes(contract: Contract, arguments: dict[str, Any], listed: Collection[str]) -> None:
     """Nested lists cannot show the axes after an empty one. Take those from the rest of the call, or else as 0."""
-    if not listed:
-        return
     short = {}
     known = {name: value for name, value in arguments.items() if type(value) is int}
     for name, array in arguments.items():

@@ -22,12 +22,14 @@ from kerndex.service.status import BOUNDS, BUCKETS, EXPIRES, KERNEL_SECONDS
 from kerndex.service.wire import LOAD_DEADLINE, MAX_KERNELS
 
 _POOLED_FROM = 1 << 16
+_SHOW_EVERY = 1.0
 
 
 class Workbench:
     def __init__(self, session: LocalSession, page: status.Page, limits: Mapping[str, Any], is_confined: bool) -> None:
         self.session, self.slots, self.limits = session, page.slots, limits
         self.deadline = DEFAULT_DEADLINE
+        self._show_at = 0.0
         self.kernels: dict[str, Kernel] = {}
         self._page, self._named, self._is_confined, self._generation = page, "", is_confined, 0
         # Freed memory that is kept for reuse counts towards the worker's size.
@@ -103,8 +105,13 @@ class Workbench:
             array.view(np.uint8).fill(0)
         return array
 
+    def show_caches_at_times(self) -> None:
+        """After a request. It is too slow for each."""
+        if (now := self.slots[status.RESTING]) > self._show_at:
+            self._show_at = now + _SHOW_EVERY
+            self.show_caches()
+
     def show_caches(self) -> None:
-        """Too slow for every launch on a connection."""
         slots, runtime = self.slots, self.session.runtime
         modules, pools = runtime.modules.stats(), [pool.stats() for pool in {runtime.pool, runtime.host_pool}]
         slots[status.MODULE_HITS], slots[status.MODULE_MISSES] = modules.hits, modules.misses
