@@ -1,5 +1,6 @@
 """Remote launches: small ones beside TVM RPC, large ones beside a bare socket, and HTTP ones beside FastAPI."""
 
+import os
 import socket
 import sys
 from contextlib import contextmanager
@@ -41,14 +42,25 @@ def tvm_session(folder):
 
 
 def run(folder):
-    with (
-        serving(build_examples(folder, "cpu_object")) as (url, _),
-        kerndex.connect(url, backend="cpu") as remote,
-        tvm_session(folder) as (session, module),
-    ):
-        yield from compare(remote, session, module)
+    path = build_examples(folder, "cpu_object")
+    with serving(path) as (url, _), kerndex.connect(url, backend="cpu") as remote:
+        with tvm_session(folder) as peer:
+            yield from compare(remote, *peer)
         yield from large(url, remote)
         yield over_http(url)
+    # Nobody is woken on another core then, which is most of TVM's time. No client of another machine has that.
+    with on_one_core(), serving(path) as (url, _), kerndex.connect(url, "cpu") as remote, tvm_session(folder) as peer:
+        for row in compare(remote, *peer):
+            yield row._replace(work=f"{row.work}; all on one core", at_most=None, number=None)
+
+
+@contextmanager
+def on_one_core():
+    os.sched_setaffinity(0, {min(cores := os.sched_getaffinity(0))})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def compare(remote, session, module):
