@@ -136,6 +136,11 @@ def test_a_client_that_hangs_up_gives_its_worker_back(registry_path, backend, pa
         assert server.launch("test.spin", backend, y=[0], turns=3).json()["outputs"] == {"y": [3]}
         eventually(lambda: not is_alive(pid))
         assert server.metric("launches_total", outcome="abandoned") == 2
+        if not padding:
+            with server.socket() as pipelining:
+                pipelining.sendall(f"{head}\r\n\r\n{body}".encode() * 2)
+                (pid,) = eventually(lambda: server.pids("busy", backend))
+            eventually(lambda: not is_alive(pid))
 
 
 def test_a_killed_worker_fails_the_call_that_it_had_and_no_other(registry_path):

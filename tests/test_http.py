@@ -70,6 +70,14 @@ def test_pipelined_requests_are_answered_in_order(server):
     ]
 
 
+def test_an_offer_of_http2_is_declined_and_its_body_read(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for n in (1, 100_000):
+        body = {"backend": "cpu", "args": {"x": [1] * n}}
+        assert server.request("/v1/kernels/demo.sum/1/launch", body, offer).json()["outputs"] == {"total": [n]}
+    assert server.request(PAYLOAD, None, offer).body == server.request(PAYLOAD).body
+
+
 def test_a_large_payload_arrives_whole_and_a_damaged_one_not_at_all(tmp_path):
     large = np.random.default_rng(0).bytes(5_000_001)
     write(tmp_path / "r.kdx", (large, {"target": "large"}), (b"fragile", {"target": "small"}))

@@ -1,6 +1,5 @@
 """Large arrays between a client and a worker on one machine."""
 
-import gc
 import os
 import re
 import signal
@@ -17,7 +16,6 @@ SECRET = "ab" * 16
 
 
 def areas():
-    gc.collect()  # A caught error may still hold one.
     return len(re.findall("/memfd:kerndex-[0-9a-f]{32} ", Path("/proc/self/maps").read_text()))
 
 
@@ -82,3 +80,18 @@ def test_a_client_maps_only_sealed_memory_that_bears_its_own_secret(tmp_path):
     assert not area.find(SECRET, 8192, os.getpid(), right)
     for descriptor in (right, other, unsealed, file):
         os.close(descriptor)
+
+
+def test_an_interrupt_while_the_area_grows_leaves_no_stale_one(server, monkeypatch):
+    def interrupted(*given):
+        raise KeyboardInterrupt
+
+    x = np.ones(100_000, np.float32)
+    with kerndex.connect(server.url, "cpu") as remote:
+        scale = remote.kernel("test.scale")
+        for size in (1, 1, 1, 10):
+            scale(np.tile(x, size), a=1)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(area, "find", interrupted)
+            scale(np.tile(x, 10), a=1)
+        assert [scale(x, a=a)[-1] for a in (2, 3)] == [2, 3]

@@ -52,7 +52,9 @@ def init(files: Sequence[Path], output: Path, arch: str | None, flags: Sequence[
     metavar="MANIFEST...",
     help="A TOML file of kernels, or std for the standard library.",
 )
-@click.option("--output", "-o", type=options.PATH, help="The registry; by default the last manifest's name, as .kdx.")
+@click.option(
+    "--output", "-o", type=options.NEW_FILE, help="The registry; by default the last manifest's name, as .kdx."
+)
 @options.formats
 @options.compress
 @click.option("--jobs", "-j", type=click.IntRange(1), help="Compilers at once; by default one a core.")
@@ -86,7 +88,9 @@ def build(
     metavar="PATH...",
     help="An eagle bundle's folder or manifest.json.",
 )
-@click.option("--output", "-o", type=options.PATH, help="The registry; by default the first folder's name, as .kdx.")
+@click.option(
+    "--output", "-o", type=options.NEW_FILE, help="The registry; by default the first folder's name, as .kdx."
+)
 @click.option("--arch", help="What the host libraries were compiled for; by default this machine's level.")
 @click.option("--shape", "shapes", multiple=True, metavar="NAME=SHAPE", help="A table's, such as t=4,3; repeatable.")
 @click.option("--prefix", default="eagle.", help="What stands before each plugin's id.")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 @click.option("--seed", type=int, default=0, help="Another gives other data and sizes.")
 @click.option("--deadline", type=float, default=10, help="Seconds for a launch.")
 @click.option("--strict", is_flag=True, help="Fail if a kernel could not be checked.")
-@click.option("--output", "-o", type=options.PATH, help="Write the certificate here.")
+@click.option("--output", "-o", type=options.NEW_FILE, help="Write the certificate here.")
 @click.option("--save", type=options.PATH, metavar="FOLDER", help="Write failing inputs here, as .npz.")
 @click.option("--check", type=options.PATH, metavar="FILE", help="Only tell if this certificate holds.")
 @options.trust

@@ -20,7 +20,7 @@ from kerndex.registry.files import is_url
 @options.kernel
 @click.option("--backend", required=True, help="cpu, cuda, cuda:N, or one that is installed.")
 @click.argument("arguments", nargs=-1, metavar="[NAME=VALUE]...", help="A .npy file, a JSON list or a scalar.")
-@click.option("--output", "-o", type=options.PATH, help="A .npz or .npy file; by default the outputs are printed.")
+@click.option("--output", "-o", type=options.NEW_FILE, help="A .npz or .npy file; by default the outputs are printed.")
 @click.option("--here", is_flag=True, help="With a URL, fetch the kernel and run it here.")
 @click.option("--deadline", type=float, help="Seconds that a launch on a server may take; by default 30.")
 @options.trust

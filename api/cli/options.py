@@ -1,10 +1,19 @@
 """The arguments and options that several commands take."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-PATH = click.Path(path_type=Path, readable=False)
+
+class _NewFile(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-":
+            self.fail("this command cannot write to standard output; give a file's name", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH, NEW_FILE = (kind(path_type=Path, readable=False) for kind in (click.Path, _NewFile))
 
 source = click.argument("source", metavar="SOURCE", help="A .kdx file, or the URL of one or of a server.")
 kernel = click.argument("kernel", metavar="KERNEL", help="demo.saxpy.v1, or demo.saxpy for the latest.")

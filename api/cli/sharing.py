@@ -55,7 +55,7 @@ def pull(
 @options.kernels
 @options.prefixes
 @options.arches
-@click.option("--output", "-o", type=options.PATH, default="kerndex.lock", help="The lock file to write.")
+@click.option("--output", "-o", type=options.NEW_FILE, default="kerndex.lock", help="The lock file to write.")
 @options.trust
 def lock(
     source: str,
@@ -66,8 +66,6 @@ def lock(
     trust: list[Path] | None,
 ) -> None:
     """Pin kernels' versions and digests in a lock file."""
-    if str(output) == "-":
-        raise kerndex.ArgumentMismatch("-o needs a file's name")
     report = kerndex.lock(source, output, kernels=kernels, prefix=prefixes, arch=arches, trust=trust)
     display.tell_part(output, report)
 
@@ -105,7 +103,7 @@ def keygen(name: Path) -> None:
 @click.command()
 @click.argument("registry", metavar="FILE", help="A .kdx file.")
 @click.option("--key", type=options.PATH, default="kerndex.key", help="A private key.")
-@click.option("--output", "-o", type=options.PATH, help="By default, the file itself.")
+@click.option("--output", "-o", type=options.NEW_FILE, help="By default, the file itself.")
 def sign(registry: str, key: Path, output: Path | None) -> None:
     """Sign every variant's contract and payload digest."""
     with display.progress() as progress:

@@ -217,9 +217,12 @@ class Link:
             return False
         shared.rewind()
         twins = [(shared.take(move[0].dtype, move[0].shape, move[0].nbytes), move) for move in moves]
-        area.copy([(twin, array) for twin, (array, is_read, _) in twins if is_read])
-        self._exchange(operation, (), (), True, is_shared=True)
-        area.copy([(array, twin) for twin, (array, _, is_written) in twins if is_written])
+        try:
+            area.copy([(twin, array) for twin, (array, is_read, _) in twins if is_read])
+            self._exchange(operation, (), (), True, is_shared=True)
+            area.copy([(array, twin) for twin, (array, _, is_written) in twins if is_written])
+        finally:
+            del shared, twins  # An error's traceback would keep the area after its worker has gone.
         return True
 
     def _has_lost_its_worker(self) -> bool:
@@ -236,9 +239,10 @@ class Link:
         earlier, self._largest_sent = self._largest_sent, max(self._largest_sent, size)
         if size >= self._unshared_from or 2 * earlier < size:
             return None
-        size = area.room_for(size + size // 8)
+        # Whatever interrupts this, no area may be left here that the worker has given up.
+        size, earlier_area, self._area = area.room_for(size + size // 8), self._area, None
         if not (place := self._exchange(("share", secret := os.urandom(16).hex(), size), (), (), True)):
-            self._unshared_from = size * 8 // 9
+            self._area, self._unshared_from = earlier_area, size * 8 // 9
             return None
         self._area = area.find(secret, size, *place) if isinstance(place, list) and len(place) == 2 else None
         self._unshared_from = self._unshared_from if self._area else 0

@@ -6,7 +6,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kerndex.formats.errors import ArgumentMismatch, Error, LimitExceeded, Overloaded
 from kerndex.registry.remote.routes import is_loopback
@@ -17,8 +18,9 @@ from kerndex.service.tally import Tally
 
 PROGRESS = 32 << 10
 """The bytes that a client must send or take in each `slow` seconds, unless it finishes a request."""
-_BYTES_ACKED = struct.Struct("=120xQ")
-"""In Linux's tcp_info. The socket's own buffer hides a reader's progress for megabytes."""
+_TCP_INFO = struct.Struct("=B119xQ")
+"""Linux's: the state, and the bytes acknowledged. The socket's own buffer hides a reader's progress for megabytes."""
+_ESTABLISHED = 1
 _LOCAL_QUEUE = 256 << 10
 _LINGER, _MOST_LINGERING = 1.0, 128
 
@@ -34,6 +36,7 @@ class Connection(HttpToolsProtocol):
         """`_received` when the parser last finished a head or passed on some body."""
         self._mark: tuple[float, int, int] | None = None
         self._is_refused = False
+        self._answering: RequestResponseCycle | None = None
         self.on_loss: Callable[[], object] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -44,6 +47,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._answering:
+            self._answering.disconnected = True  # uvicorn tells only the last of pipelined requests.
         self.app_state = {}
         _lingering.discard(self)
         if self.on_loss:
@@ -59,11 +64,32 @@ class Connection(HttpToolsProtocol):
                 return
             piece, data = data[:room], data[room:]
             self._received += len(piece)
-            super().data_received(piece)
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserError:
+                self.send_400_response("")
+            except httptools.HttpParserUpgrade as upgrade:
+                if self._is_declined():
+                    data = self._without_upgrade() + piece[upgrade.args[0] :] + data
+                elif self._should_upgrade():
+                    self.handle_websocket_upgrade()
 
     def on_headers_complete(self) -> None:
         self.note_head()
-        super().on_headers_complete()
+        if not self._is_declined():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._is_declined():
+            super().on_message_complete()
+
+    def _is_declined(self) -> bool:
+        """An offer of another protocol, such as Java's and curl's of HTTP/2. The parser would skip its body."""
+        return self.parser.should_upgrade() and not self._should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def _without_upgrade(self) -> bytes:
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([start, *(b": ".join(each) for each in self.headers if each[0] != b"upgrade"), b"\r\n"])
 
     def note_head(self) -> None:
         self._digested = self._received
@@ -82,6 +108,10 @@ class Connection(HttpToolsProtocol):
             super().on_response_complete()
         elif not self.transport.is_closing():
             self.flow.resume_reading()  # Without uvicorn's timer for an idle socket, which `check_pace` sees to.
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
 
     def handle_websocket_upgrade(self) -> None:
         if self.cycle and not self.cycle.response_complete:
@@ -109,10 +139,12 @@ class Connection(HttpToolsProtocol):
         """Close the connection if the server has waited on its client for too long."""
         cycle, unsent = self.cycle, self.transport.get_write_buffer_size()
         is_serving = self.pipeline or (cycle and not cycle.more_body and not cycle.response_complete)
+        if self.pipeline and self.on_loss and self._tcp_info()[0] != _ESTABLISHED:
+            self.transport.abort()  # Nothing is read while a request waits its turn, so no hang-up shows otherwise.
         if is_serving and not unsent:
             self._mark = None
             return
-        moved = self._received + self._acknowledged()
+        moved = self._received + self._tcp_info()[1]
         if not self._mark or self._heads != self._mark[1] or moved - self._mark[2] >= PROGRESS:
             self._mark = now, self._heads, moved
         elif now - self._mark[0] > (slow := self._limits.slow):
@@ -123,14 +155,12 @@ class Connection(HttpToolsProtocol):
                     "slow", LimitExceeded(f"the client is too slow; {wire.limit('slow', slow)}").with_status(408)
                 )
 
-    def _acknowledged(self) -> int:
+    def _tcp_info(self) -> tuple[int, ...]:
         try:
-            info = self.transport.get_extra_info("socket").getsockopt(
-                socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size
-            )
-            return int(_BYTES_ACKED.unpack(info)[0])
+            sock = self.transport.get_extra_info("socket")
+            return _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
         except (OSError, AttributeError, struct.error):
-            return 0
+            return _ESTABLISHED, 0
 
     def _refuse(self, cause: str, error: Error) -> None:
         if self._is_refused:

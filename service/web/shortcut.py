@@ -98,7 +98,7 @@ class Shortcut(Connection):
         except Exception:
             self.logger.exception("a launch failed")
             answer = problem(Error(wire.FAILED))
-        if not answer or launch.disconnected:
+        if not answer or launch.disconnected or self.transport.is_closing():
             self.transport.close()
             return
         launch.response_started = True

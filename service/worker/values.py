@@ -1,6 +1,7 @@
 """Arguments and outputs as plain data: nested lists, or a dtype, a shape and bytes."""
 
 import math
+import sys
 from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
@@ -128,7 +129,9 @@ def _from_lists(dtype: DType, value: Any, kind: str) -> HostArray:
     try:
         exact = np.array(flat, np.float64 if dtype.is_float else arrays.numpy_dtype(dtype))
     except OverflowError:
-        raise ArgumentMismatch(f"an element does not fit {dtype}") from None
+        low, high = dtype.limits if dtype.is_integer else (-sys.float_info.max, sys.float_info.max)
+        index = next(index for index, each in enumerate(flat) if not low <= each <= high)
+        raise ArgumentMismatch(f"element {index} does not fit {dtype}") from None
     if kind == JSON and dtype.is_float and not has_words and np.isinf(exact).any():
         raise ArgumentMismatch(_OVERFLOW)
     with np.errstate(over="ignore", invalid="ignore"):
