@@ -256,7 +256,7 @@ def test_it_runs_where_triton_is_not_installed(tmp_path, registry, format):
     kernel = kerndex.from_triton(kernels.saxpy, target="k", version=1, **SAXPY, arch=registry.on("cuda").device.arch)
     kerndex.build(kernel, tmp_path / "k.kdx", formats=[format])
     np.save(tmp_path / "x.npy", np.arange(1001, dtype=np.float32))
-    script = "import sys; sys.modules.update(triton=None, torch=None); from kerndex.cli import main; main()"
+    script = "import sys; sys.modules.update(triton=None, torch=None); from kerndex.cli.main import main; main()"
     words = ["run", "k.kdx", "k", "--backend", "cuda", "x=x.npy", "y=x.npy", "a=2", "-o", "y.npy"]
     subprocess.run([sys.executable, "-c", script, *words], cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), 3 * np.arange(1001))
