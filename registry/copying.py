@@ -13,26 +13,34 @@ _AT_ONCE = 8
 _RUN = 2 << 20
 _BYTES_AHEAD = 256 << 20
 
+_Read = tuple[KernelCallArtifact, memoryview]
+
 
 def copies(artifacts: Iterable[KernelCallArtifact]) -> Iterator[Copy]:
     for artifact, is_first in _firsts(artifacts):
-        yield _copy(artifact, is_first)
+        yield _copy(*_read(artifact, is_first))
 
 
 def fetched_copies(artifacts: Iterable[KernelCallArtifact]) -> Iterator[Copy]:
     """The same, several runs at once, so that a far host's round trips overlap."""
-    pool, ahead, size = ThreadPoolExecutor(_AT_ONCE), deque[tuple[Future[list[Copy]], int]](), 0
+    pool, ahead, size = ThreadPoolExecutor(_AT_ONCE), deque[tuple[Future[list[_Read]], int]](), 0
     try:
         for run in _runs(artifacts):
-            ahead.append((pool.submit(_copy_run, run), sum(artifact.size for artifact, _ in run)))
+            ahead.append((pool.submit(_read_run, run), sum(artifact.size for artifact, _ in run)))
             size += ahead[-1][1]
             while len(ahead) > 2 * _AT_ONCE or size > _BYTES_AHEAD:
                 size -= ahead[0][1]
-                yield from ahead.popleft()[0].result()
+                yield from _drained(ahead.popleft()[0].result())
         while ahead:
-            yield from ahead.popleft()[0].result()
+            yield from _drained(ahead.popleft()[0].result())
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _drained(run: list[_Read]) -> Iterator[Copy]:
+    run.reverse()
+    while run:
+        yield _copy(*run.pop())
 
 
 def _runs(artifacts: Iterable[KernelCallArtifact]) -> Iterator[list[tuple[KernelCallArtifact, bool]]]:
@@ -48,10 +56,10 @@ def _runs(artifacts: Iterable[KernelCallArtifact]) -> Iterator[list[tuple[Kernel
     yield from filter(None, [run])
 
 
-def _copy_run(run: list[tuple[KernelCallArtifact, bool]]) -> list[Copy]:
+def _read_run(run: list[tuple[KernelCallArtifact, bool]]) -> list[_Read]:
     if len(wanted := [artifact for artifact, is_first in run if is_first]) > 1:
         wanted[0].read_ahead(sum(wanted[-1].extent[:2]))
-    return [_copy(*each) for each in run]
+    return [_read(*each) for each in run]
 
 
 def _firsts(artifacts: Iterable[KernelCallArtifact]) -> Iterator[tuple[KernelCallArtifact, bool]]:
@@ -63,8 +71,13 @@ def _firsts(artifacts: Iterable[KernelCallArtifact]) -> Iterator[tuple[KernelCal
         yield artifact, is_first
 
 
-def _copy(artifact: KernelCallArtifact, is_first: bool) -> Copy:
+def _read(artifact: KernelCallArtifact, is_first: bool) -> _Read:
     stored = artifact.stored() if is_first else memoryview(b"")
     if is_first:
         artifact.verified(stored)
+    return artifact, stored
+
+
+def _copy(artifact: KernelCallArtifact, stored: memoryview) -> Copy:
+    """Only now is it parsed: thousands of variants that wait would have the garbage collector take half the time."""
     return Copy(artifact.variant, artifact.record, stored)
